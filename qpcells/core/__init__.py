@@ -1,0 +1,1 @@
+"""The plain data that all parts exchange."""

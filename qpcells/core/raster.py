@@ -1,0 +1,49 @@
+"""Which pixels a polygon covers: those whose centre lies inside it."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+
+@njit(cache=True, nogil=True)
+def covered_runs(ring: NDArray[np.float64], height: int, width: int) -> NDArray[np.int64]:
+    """Return (row, first column, end column) for each run of pixels inside a (V, 2) ring."""
+    top = max(int(np.ceil(ring[:, 1].min() - 0.5)), 0)
+    bottom = min(int(np.ceil(ring[:, 1].max() - 0.5)), height)
+    runs = np.empty((max(bottom - top, 0) * (len(ring) // 2), 3), np.int64)
+    crossings = np.empty(len(ring))
+    count = 0
+    for row in range(top, bottom):
+        y = row + 0.5
+        found = 0
+        for i in range(len(ring)):
+            x0, y0, x1, y1 = ring[i - 1, 0], ring[i - 1, 1], ring[i, 0], ring[i, 1]
+            if (y0 <= y) != (y1 <= y):
+                x = x0 + (y - y0) / (y1 - y0) * (x1 - x0)
+                place = found
+                while place and crossings[place - 1] > x:
+                    crossings[place] = crossings[place - 1]
+                    place -= 1
+                crossings[place] = x
+                found += 1
+        for i in range(0, found, 2):
+            runs[count, 0] = row
+            runs[count, 1] = min(max(int(np.ceil(crossings[i] - 0.5)), 0), width)
+            runs[count, 2] = min(max(int(np.ceil(crossings[i + 1] - 0.5)), 0), width)
+            count += 1
+    return runs[:count]
+
+
+@njit(cache=True, nogil=True)
+def paint_labels(outlines: NDArray[np.float64], height: int, width: int) -> NDArray[np.int32]:
+    """Draw (N, V, 2) outlines as labels 1..N. A shared pixel goes to the nearer centre."""
+    labels = np.zeros((height, width), np.int32)
+    nearest = np.full((height, width), np.inf, np.float32)
+    for index, ring in enumerate(outlines):
+        x, y = ring[:, 0].mean() - 0.5, ring[:, 1].mean() - 0.5
+        for row, first, end in covered_runs(ring, height, width):
+            for column in range(first, end):
+                distance = (column - x) ** 2 + (row - y) ** 2
+                if distance < nearest[row, column]:
+                    labels[row, column], nearest[row, column] = index + 1, distance
+    return labels

@@ -1,0 +1,1 @@
+"""The compact recipe: a dense network that gives centres, radial outlines and classes."""

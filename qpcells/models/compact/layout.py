@@ -1,0 +1,27 @@
+"""The compact network's output grid and channels, shared by training and decoding."""
+
+import numpy as np
+
+STRIDE_PX = 4
+"""One output cell covers this many input pixels each way."""
+
+ALIGN_PX = 16
+"""Inputs must start and end on this grid, or the coarsest level sees other pixels."""
+
+MARGIN_PX = 96
+"""Pixels further than this from a tile's core cannot influence the nuclei found in it."""
+
+RAYS = 32
+RAY_ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)
+RAY_DIRECTIONS = np.stack([np.cos(RAY_ANGLES), np.sin(RAY_ANGLES)], axis=1)
+
+TYPICAL_RADIUS_PX = 6.0
+"""Rays are predicted as the logarithm of their length over this."""
+
+CENTRE_SIGMA_PX = 2.4
+"""Width of the Gaussian that marks a nucleus in the centre map."""
+
+CENTRE = 0
+OFFSET = slice(1, 3)
+LOG_RAYS = slice(3, 3 + RAYS)
+CLASS_LOGITS = slice(3 + RAYS, None)

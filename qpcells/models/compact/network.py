@@ -1,0 +1,83 @@
+"""A small U-shaped network whose every block folds to one convolution."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import fuse_conv_bn_eval
+
+from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS
+
+
+class Unit(nn.Module):
+    """Convolution, batch norm, an optional identity path, and ReLU."""
+
+    def __init__(
+        self, inputs: int, outputs: int, kernel: int, stride: int = 1, residual: bool = False
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs)
+        self.residual = residual
+        if residual:
+            nn.init.constant_(self.norm.weight, 0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.norm(self.conv(x))
+        return torch.relu_(y + x if self.residual else y)
+
+    @torch.no_grad()
+    def fold(self) -> None:
+        """Absorb the norm and the identity path into the convolution."""
+        assert isinstance(self.norm, nn.BatchNorm2d)
+        self.conv = fuse_conv_bn_eval(self.conv, self.norm)
+        if self.residual:
+            self.conv.weight[:, :, 1, 1] += torch.eye(self.conv.out_channels)
+        self.norm, self.residual = nn.Identity(), False
+
+
+def _blocks(width: int, count: int) -> list[Unit]:
+    return [Unit(width, width, 3, residual=True) for _ in range(count)]
+
+
+class CompactNetwork(nn.Module):
+    """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
+
+    Kernel sizes and depths are fixed, because `layout.MARGIN_PX` follows from them.
+    """
+
+    def __init__(self, classes: int, widths: Sequence[int] = (16, 64, 96, 160)) -> None:
+        super().__init__()
+        w2, w4, w8, w16 = widths
+        self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
+        self.down8 = nn.Sequential(Unit(w4, w8, 3, 2), *_blocks(w8, 2))
+        self.down16 = nn.Sequential(Unit(w8, w16, 2, 2), *_blocks(w16, 2), Unit(w16, w8, 1))
+        self.up8 = nn.Sequential(*_blocks(w8, 1), Unit(w8, w4, 1))
+        self.up4 = nn.Sequential(*_blocks(w4, 1), Unit(w4, w4, 1, residual=False))
+        self.head = nn.Conv2d(w4, CLASS_LOGITS.start + classes, 1)
+        assert self.head.bias is not None
+        nn.init.normal_(self.head.weight, std=0.01)
+        nn.init.zeros_(self.head.bias)
+        nn.init.constant_(self.head.bias[CENTRE], -3.0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x4 = self.down4(x)
+        x8 = self.down8(x4)
+        x8 = self.up8(functional.interpolate(self.down16(x8), scale_factor=2).add_(x8))
+        x4 = self.up4(functional.interpolate(x8, scale_factor=2).add_(x4))
+        output: Tensor = self.head(x4)
+        return output
+
+    def folded(self) -> "CompactNetwork":
+        """Return a copy for inference, with one convolution and one ReLU a unit."""
+        network = copy.deepcopy(self).eval().requires_grad_(False)
+        for unit in [module for module in network.modules() if isinstance(module, Unit)]:
+            unit.fold()
+        return network
+
+
+def normalise(rgb: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Turn (B, H, W, 3) bytes into (B, 3, H, W) channels-last input, exactly in any dtype."""
+    return rgb.to(dtype).sub_(192).mul_(1 / 64).permute(0, 3, 1, 2)
