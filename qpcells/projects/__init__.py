@@ -1,0 +1,1 @@
+"""QuPath projects: reading them, changing them safely, and exchange formats."""

@@ -1,0 +1,51 @@
+"""Our versioned `.npz` files, which hold cell indexes and plain arrays."""
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qpcells.core.cells import CellIndex
+from qpcells.core.errors import QpcellsError
+from qpcells.core.files import replacing
+
+FORMAT_VERSION = 1
+
+
+def require_known_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise QpcellsError(f"{path} was written by a newer qpcells. Upgrade qpcells to go on.")
+
+
+def save_arrays(path: Path, parts: Mapping[str, CellIndex | np.ndarray]) -> None:
+    arrays: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for name, part in parts.items():
+        if isinstance(part, CellIndex):
+            arrays |= {
+                f"{name}.{column.name}": getattr(part, column.name) for column in fields(part)
+            }
+        else:
+            arrays[name] = part
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def load_arrays(path: Path, *names: str) -> list[Any]:
+    """Return the named arrays and cell indexes."""
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            require_known_version(int(arrays["format_version"]), path)
+            return [arrays[name] if name in arrays else _index(arrays, name) for name in names]
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise QpcellsError(
+            f"Cannot read {path}, which tells our cells from a person's. Restore it from a backup. "
+            "If you delete it instead, the cells that it describes count as another tool's."
+        ) from error
+
+
+def _index(arrays: Mapping[str, Any], name: str) -> CellIndex:
+    columns = {column.name: arrays[f"{name}.{column.name}"] for column in fields(CellIndex)}
+    return CellIndex(**columns | {"class_names": tuple(columns["class_names"].tolist())})

@@ -1,0 +1,47 @@
+"""HoVer-Net's JSON output."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import shapely
+
+from qpcells.core.classes import tidy_class
+from qpcells.core.shapes import shape_of_ring
+from qpcells.projects.exchange.features import Feature, Imported
+
+
+def is_hovernet(document: Any) -> bool:
+    return isinstance(document, dict) and "nuc" in document
+
+
+def read_hovernet(document: Mapping[str, Any], type_info: Mapping[str, Any]) -> Imported:
+    """`type_info` is HoVer-Net's own table: each type's number, as text, to its name and colour."""
+    magnification = float(document.get("mag") or math.nan)
+    imported = Imported(
+        [], of_whole_file=True, magnification=magnification if magnification > 0 else None
+    )
+    for name, (red, green, blue) in type_info.values():
+        imported.class_colours[tidy_class(name)] = (
+            int(red) & 255,
+            int(green) & 255,
+            int(blue) & 255,
+        )
+    for nucleus in document["nuc"].values():
+        kind = nucleus.get("type")
+        name = (
+            nucleus.get("Pred_String")
+            or (type_info.get(str(kind)) or [f"Type {kind}" if kind else ""])[0]
+        )
+        # Contours run through the centres of the nucleus's outermost pixels.
+        ring = np.array(nucleus["contour"], float).reshape(-1, 2) + 0.5
+        shape = shape_of_ring(ring)
+        if shape.is_empty and len(ring):
+            shape = shapely.multipoints(ring).convex_hull.buffer(0.5, cap_style="square")
+        probability = nucleus.get("type_prob")
+        measurements = {} if probability is None else {"Confidence": float(probability)}
+        imported.features.append(
+            Feature(shape, "detection", tidy_class(str(name)), measurements=measurements)
+        )
+    return imported

@@ -1,0 +1,1 @@
+"""Java serialization streams as inert data. Nothing that a stream names is ever run."""

@@ -1,0 +1,1 @@
+"""The user's own QuPath, driven through paquo in a child process."""

@@ -1,0 +1,1 @@
+"""QuPath's data files, on top of the Java stream."""
