@@ -1,0 +1,3 @@
+from qpcells.cli import main
+
+main()

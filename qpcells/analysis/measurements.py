@@ -1,0 +1,162 @@
+"""Shape and stain measurements, with QuPath's names and definitions."""
+
+import numpy as np
+from numba import njit
+from numpy.typing import NDArray
+
+from qpcells.core.images import PixelSize
+from qpcells.core.outlines import Outlines
+from qpcells.core.pixels import Rgb
+from qpcells.core.raster import covered_runs
+from qpcells.core.stains import Stains, optical_density
+
+SHAPE_NAMES = (
+    "Area µm^2",
+    "Length µm",
+    "Circularity",
+    "Solidity",
+    "Max diameter µm",
+    "Min diameter µm",
+)
+
+Floats = NDArray[np.float64]
+
+
+def measure_shapes(outlines: Outlines, pixel_size: PixelSize) -> dict[str, NDArray[np.float32]]:
+    """Measure simple rings. As in QuPath, the diameters are of the enclosing circle and strip."""
+    values = _shapes(outlines.vertices * np.array(pixel_size), outlines.offsets)
+    return dict(zip(SHAPE_NAMES, values.astype(np.float32).T, strict=True))
+
+
+def measure_stains(rings: Floats, rgb: Rgb, stains: Stains) -> dict[str, NDArray[np.float32]]:
+    """Return each stain's mean optical density inside (N, V, 2) rings, in the picture's pixels."""
+    tables = np.stack([optical_density(level) for level in stains.background])
+    # Unmixing is linear, so it can follow the averaging.
+    amounts = _mean_densities(rings, rgb, tables) @ np.linalg.pinv(stains.matrix())
+    named = zip(stains.names, amounts.astype(np.float32).T, strict=False)
+    return {f"{name}: Mean": values for name, values in named if name != "Residual"}
+
+
+@njit(cache=True, nogil=True)
+def _mean_densities(rings: Floats, rgb: Rgb, tables: Floats) -> Floats:
+    means = np.full((len(rings), 3), np.nan)
+    for index in range(len(rings)):
+        red = green = blue = 0.0
+        count = 0
+        for row, first, end in covered_runs(rings[index], rgb.shape[0], rgb.shape[1]):
+            count += end - first
+            for column in range(first, end):
+                red += tables[0, rgb[row, column, 0]]
+                green += tables[1, rgb[row, column, 1]]
+                blue += tables[2, rgb[row, column, 2]]
+        if count:
+            means[index, 0], means[index, 1], means[index, 2] = (
+                red / count,
+                green / count,
+                blue / count,
+            )
+    return means
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _shapes(vertices: Floats, offsets: NDArray[np.int64]) -> Floats:
+    values = np.empty((len(offsets) - 1, 6))
+    for index in range(len(values)):
+        ring = vertices[offsets[index] : offsets[index + 1]]
+        hull = _convex_hull(ring)
+        area, length = _area_and_length(ring)
+        values[index, 0], values[index, 1] = area, length
+        values[index, 2] = 4 * np.pi * area / length**2
+        values[index, 3] = area / _area_and_length(hull)[0]
+        values[index, 4] = 2 * _enclosing_radius(hull)
+        values[index, 5] = _least_width(hull)
+    return values
+
+
+@njit(cache=True, nogil=True)
+def _turn(points: Floats, a: int, b: int, c: int) -> float:
+    """Return twice the signed area of a triangle."""
+    ax, ay = points[a, 0], points[a, 1]
+    turn: float = (points[b, 0] - ax) * (points[c, 1] - ay) - (points[b, 1] - ay) * (
+        points[c, 0] - ax
+    )
+    return turn
+
+
+@njit(cache=True, nogil=True)
+def _distance2(points: Floats, a: int, x: float, y: float) -> float:
+    squared: float = (points[a, 0] - x) ** 2 + (points[a, 1] - y) ** 2
+    return squared
+
+
+@njit(cache=True, nogil=True)
+def _area_and_length(ring: Floats) -> tuple[float, float]:
+    area = length = 0.0
+    for i in range(len(ring)):
+        area += _turn(ring, 0, i - 1, i) / 2
+        length += np.sqrt(_distance2(ring, i, ring[i - 1, 0], ring[i - 1, 1]))
+    return abs(area), length
+
+
+@njit(cache=True, nogil=True)
+def _convex_hull(points: Floats) -> Floats:
+    """Wrap the points, which for a few dozen is quicker than sorting them."""
+    start = 0
+    for i in range(len(points)):
+        if (points[i, 0], points[i, 1]) < (points[start, 0], points[start, 1]):
+            start = i
+    hull = np.empty((len(points), 2))
+    here = start
+    for count in range(len(points)):
+        x, y = points[here, 0], points[here, 1]
+        hull[count, 0], hull[count, 1] = x, y
+        best = here
+        for i in range(len(points)):
+            turn = _turn(points, here, best, i)
+            if turn < -1e-9 or (
+                turn < 1e-9 and _distance2(points, i, x, y) > _distance2(points, best, x, y)
+            ):
+                best = i
+        here = best
+        if _distance2(points, start, points[here, 0], points[here, 1]) == 0:
+            return hull[: count + 1]
+    return hull
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _least_width(hull: Floats) -> float:
+    least = np.inf
+    for i in range(len(hull)):
+        widest = 0.0
+        for j in range(len(hull)):
+            widest = max(widest, abs(_turn(hull, i - 1, i, j)))
+        least = min(least, widest / np.sqrt(_distance2(hull, i, hull[i - 1, 0], hull[i - 1, 1])))
+    return least
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def _enclosing_radius(hull: Floats) -> float:
+    """Find the smallest enclosing circle by moving a chord across the hull (Chrystal's method)."""
+    a, b = 0, len(hull) - 1
+    for _ in range(len(hull)):
+        # The vertex that sees the chord under the smallest angle has the largest cosine.
+        c, cosine = -1, 0.0
+        ab = _distance2(hull, a, hull[b, 0], hull[b, 1])
+        for i in range(len(hull)):
+            if i != a and i != b:
+                ia = _distance2(hull, i, hull[a, 0], hull[a, 1])
+                ib = _distance2(hull, i, hull[b, 0], hull[b, 1])
+                seen = (ia + ib - ab) / (2 * np.sqrt(ia * ib))
+                if seen > cosine:
+                    c, cosine = i, seen
+        if c < 0:
+            break
+        ca = _distance2(hull, c, hull[a, 0], hull[a, 1])
+        cb = _distance2(hull, c, hull[b, 0], hull[b, 1])
+        if cb > (ab + ca) * (1 + 1e-12):
+            a = c
+        elif ca > (ab + cb) * (1 + 1e-12):
+            b = c
+        else:
+            return float(np.sqrt(ab * ca * cb) / (2 * abs(_turn(hull, a, b, c))))
+    return float(np.sqrt(_distance2(hull, a, hull[b, 0], hull[b, 1])) / 2)

@@ -1,0 +1,74 @@
+"""Cover an area with tiles."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+from qpcells.core.objects import Plane
+from qpcells.models.compact.layout import MARGIN_PX
+from qpcells.slides.slide import Scale
+
+TILE_GRID_PX = 64
+"""A multiple of the network's alignment. Coarser means fewer tile shapes to compile kernels for."""
+
+_REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
+
+
+class Tile(NamedTuple):
+    """The core of a tile, in the model's pixels from the image's corner."""
+
+    plane: Plane
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def default_tile_px(bytes_per_value: int, workers: int) -> int:
+    """Larger tiles waste less on margins, until their activations outgrow the allocator's pools."""
+    return 1536 if bytes_per_value == 2 and workers <= 8 else 1024
+
+
+def cover(
+    area: BaseGeometry, plane: Plane, scale: Scale, tile_px: int, trim: bool
+) -> Iterator[Tile]:
+    """Yield the tiles that an area touches, row by row; with `trim`, shrunk to what it needs."""
+    if area.is_empty:
+        return
+    tile_px = -(-tile_px // TILE_GRID_PX) * TILE_GRID_PX
+    scaled = shapely.transform(area, lambda xy: xy / scale.step_px)
+    reach = scaled.simplify(4).buffer(_REACH_PX, quad_segs=2)
+    left, top, right, bottom = _snapped(reach)
+    for y in range(top, bottom, tile_px):
+        # Cutting out the row first keeps an intricate outline from being walked for every tile.
+        row = shapely.clip_by_rect(reach, left, y, right, y + tile_px)
+        for x in range(left, right, tile_px):
+            part = shapely.clip_by_rect(row, x, y, x + tile_px, y + tile_px)
+            if part.is_empty:
+                continue
+            for x0, y0, x1, y1 in _boxes(part) if trim else [(x, y, x + tile_px, y + tile_px)]:
+                yield Tile(plane, x0, y0, x1 - x0, y1 - y0)
+
+
+def _snapped(shape: BaseGeometry) -> tuple[int, int, int, int]:
+    bounds = np.array(shape.bounds) / TILE_GRID_PX
+    left, top = np.floor(bounds[:2]).astype(int) * TILE_GRID_PX
+    right, bottom = np.ceil(bounds[2:]).astype(int) * TILE_GRID_PX
+    return int(left), int(top), int(right), int(bottom)
+
+
+def _boxes(part: BaseGeometry) -> list[tuple[int, int, int, int]]:
+    """Return one box around the part, or one for each piece if they are small and far apart."""
+
+    def cost(box: tuple[int, int, int, int]) -> int:
+        return (box[2] - box[0] + 2 * MARGIN_PX) * (box[3] - box[1] + 2 * MARGIN_PX)
+
+    whole, pieces = _snapped(part), [_snapped(piece) for piece in shapely.get_parts(part)]
+    if sum(map(cost, pieces)) >= cost(whole):
+        return [whole]
+    boxes = shapely.box(*np.array(pieces).T)
+    apart = shapely.union_all(boxes).area == shapely.area(boxes).sum()
+    return pieces if apart else [whole]

@@ -1,0 +1,1 @@
+"""Pixels in QuPath's coordinates: readers, resampling and tissue."""

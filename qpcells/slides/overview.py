@@ -1,0 +1,101 @@
+"""A small picture of a whole slide, and what its colours say about the stain."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from qpcells.core.images import ImageType
+from qpcells.core.objects import Plane
+from qpcells.core.pixels import Rgb
+from qpcells.core.stains import optical_density
+from qpcells.slides.slide import Slide
+
+_SOURCE_BLOCK_PX = 3072
+_MAX_PIXELS = 6e6
+_USUAL_GLASS = 245
+
+
+@dataclass(frozen=True)
+class Overview:
+    rgb: Rgb
+    step_px: tuple[float, float]
+    sample_um: float
+
+    @cached_property
+    def _sample(self) -> Rgb:
+        stride = max(round(math.sqrt(self.rgb.size / 3 / 100_000)), 1)
+        return self.rgb[::stride, ::stride].reshape(-1, 3)
+
+    @cached_property
+    def glass(self) -> NDArray[np.float64]:
+        """The colour of bare glass, which is seldom quite white or neutral."""
+        darkest, lightest = self._sample.min(axis=1), self._sample.max(axis=1)
+        # Pure white is usually the scanner's padding, not glass.
+        pale = self._sample[(darkest > 195) & (darkest < 254) & (lightest - darkest < 14)]
+        if len(pale) < 0.02 * len(self._sample):
+            return np.full(3, float(_USUAL_GLASS))
+        # Fat is paler than other tissue but pinker than glass, so take the least pink part.
+        pinkness = pale[:, 0].astype(int) + pale[:, 2] - 2 * pale[:, 1].astype(int)
+        return np.asarray(np.median(pale[pinkness <= np.quantile(pinkness, 0.6)], axis=0))
+
+    def density(self, rgb: Rgb) -> list[NDArray[np.float32]]:
+        """Return the optical density against glass of red, green and blue."""
+        tables = (optical_density(level).astype(np.float32) for level in self.glass)
+        return [
+            np.asarray(cv2.LUT(np.ascontiguousarray(rgb[..., c]), t), np.float32)
+            for c, t in enumerate(tables)
+        ]
+
+    def looks_fluorescent(self) -> bool:
+        """Fluorescence glows on black; brightfield has light passing through everywhere."""
+        darkest, lightest = self._sample.min(axis=1), self._sample.max(axis=1)
+        unlit = np.mean(lightest < 50) > 0.3 or np.mean(darkest < 12) > 0.6
+        return bool(unlit and np.mean(darkest > 150) < 0.03)
+
+    def judge_type(self) -> ImageType | None:
+        """Tell H&E from IHC by whether there is eosin; None if unsure."""
+        if self.looks_fluorescent():
+            return ImageType.FLUORESCENCE
+        red, green, blue = self.density(self._sample)
+        chroma = np.maximum.reduce([red, green, blue]) - np.minimum.reduce([red, green, blue])
+        stained = chroma > 0.04
+        if np.count_nonzero(stained) < 50:
+            return None
+        eosin = np.mean(((green > 1.15 * red) & (green > 1.05 * blue))[stained])
+        brown = np.mean(((blue > green) & (green > red))[stained])
+        if eosin > 0.3 and brown < 0.3 * eosin:
+            return ImageType.HE
+        return ImageType.IHC if eosin < 0.03 or brown > 2 * eosin else None
+
+
+def read_overview(slide: Slide, plane: Plane, workers: int = 1) -> Overview:
+    """Read the slide at 2 to 8 µm a pixel, or coarser if that would be over six megapixels."""
+    seen = slide.description
+    assert seen.pixel_size
+    area_um2 = seen.width * seen.height * math.prod(seen.pixel_size)
+    wanted_um = max(min(math.sqrt(area_um2 / 5e5), 8), 2, math.sqrt(area_um2 / _MAX_PIXELS))
+    scale = slide.scale(wanted_um)
+    width, height = (
+        max(int(n / step), 1)
+        for n, step in zip((seen.width, seen.height), scale.step_px, strict=True)
+    )
+    block = max(int(_SOURCE_BLOCK_PX * seen.levels[scale.level].downsample / max(scale.step_px)), 1)
+    rgb = np.empty((height, width, 3), np.uint8)
+
+    def fill(corner: tuple[int, int]) -> None:
+        x, y = corner
+        part = rgb[y : y + block, x : x + block]
+        part[:] = slide.read(scale, plane, x, y, part.shape[1], part.shape[0])
+
+    with ThreadPoolExecutor(workers) as pool:
+        list(
+            pool.map(
+                fill, [(x, y) for y in range(0, height, block) for x in range(0, width, block)]
+            )
+        )
+    return Overview(rgb, scale.step_px, scale.step_px[0] * seen.pixel_size.width_um)

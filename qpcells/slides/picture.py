@@ -1,0 +1,44 @@
+"""Plain PNG and JPEG pictures, treated as small slides."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from qpcells.core.images import Description, Level
+from qpcells.core.objects import Plane
+from qpcells.core.pixels import Rgb
+from qpcells.slides.scanner import over_white
+
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
+
+
+class PictureReader:
+    """Ignores resolution tags, which are for printers, and EXIF rotation, as QuPath does."""
+
+    def __init__(self, path: Path) -> None:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
+            coloured = picture.mode in ("RGB", "RGBA", "P", "CMYK")
+            if picture.mode == "RGB" or not coloured:
+                self._pixels = np.asarray(picture)
+            else:
+                self._pixels = over_white(np.asarray(picture.convert("RGBA")))
+        height, width = self._pixels.shape[:2]
+        self.description = Description(
+            width,
+            height,
+            is_rgb=coloured,
+            channels=Description.channels if coloured else ("Channel 1",),
+            dtype="uint8" if self._pixels.itemsize == 1 else "uint16",
+            levels=(Level(1.0, width, height),),
+        )
+
+    def segment_size(self, level: int) -> tuple[int, int]:
+        return self.description.width, self.description.height
+
+    def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
+        return self._pixels
+
+    def close(self) -> None:
+        """Nothing is held open."""

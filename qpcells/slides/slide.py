@@ -1,0 +1,162 @@
+"""An image as QuPath presents it, at any scale."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpcells.core.errors import QpcellsError
+from qpcells.core.images import PixelSize
+from qpcells.core.objects import Plane
+from qpcells.core.pixels import Reader, Rgb, UnsupportedSlideError
+from qpcells.slides.levels import SCALE_TOLERANCE, best_level
+from qpcells.slides.resampling import resample, taps
+
+_CACHE_BYTES = 96 << 20
+_CACHED_STRIP_ROWS = 4096  # strips span the image, so a row of tiles needs them all at once
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A grid of samples that starts at the image's corner."""
+
+    step_px: tuple[float, float]
+    """QuPath's pixels a sample, in x and y."""
+    level: int
+
+
+class Slide:
+    """A reader's pixels, seen through QuPath's crops and quarter turns."""
+
+    def __init__(self, reader: Reader, source: str) -> None:
+        self.description = reader.description
+        self.source = source
+        self._reader = reader
+        self._to_file = np.eye(3, dtype=int)
+        self._window = np.array([[0, 0], [reader.description.width, reader.description.height]])
+        self._order = [0, 1, 2]
+        self._segments = [self._cached(level) for level in range(len(reader.description.levels))]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._segments.clear()
+        self._reader.close()
+
+    def _cached(self, level: int) -> Callable[[Plane, int, int], Rgb]:
+        width, height = self._reader.segment_size(level)
+        strips = width >= self._reader.description.levels[level].width
+        count = max(_CACHE_BYTES // (width * height * 3), strips * _CACHED_STRIP_ROWS // height, 2)
+        return lru_cache(count)(partial(self._reader.segment, level))
+
+    def wrap(self, builder: Mapping[str, Any]) -> None:
+        """Apply one of QuPath's wrapping servers, or refuse it by name."""
+        kind, width, height = (
+            builder.get("builderType"),
+            self.description.width,
+            self.description.height,
+        )
+        rotations = {
+            "ROTATE_NONE": [[1, 0, 0], [0, 1, 0]],
+            "ROTATE_90": [[0, 1, 0], [-1, 0, height]],
+            "ROTATE_180": [[-1, 0, width], [0, -1, height]],
+            "ROTATE_270": [[0, -1, width], [1, 0, 0]],
+        }
+        if kind == "cropped":
+            to_inner = [[1, 0, int(builder["region"]["x"])], [0, 1, int(builder["region"]["y"])]]
+        elif kind == "rotated" and builder.get("rotation") in rotations:
+            to_inner = rotations[builder["rotation"]]
+        elif kind == "swapRedBlue" and sorted(builder.get("order", "")) == ["B", "G", "R"]:
+            to_inner = rotations["ROTATE_NONE"]
+            self._order = [self._order["RGB".index(colour)] for colour in builder["order"]]
+        elif kind == "pyramidize":
+            return
+        else:
+            raise UnsupportedSlideError(
+                f"QuPath shows it through a server of the kind '{kind}', which qpcells cannot "
+                "reproduce."
+            )
+        self.description = self.description.wrapped(builder)
+        self._to_file = self._to_file @ np.array([*to_inner, [0, 0, 1]])
+        corners = np.array([[0, 0, 1], [self.description.width, self.description.height, 1]])
+        self._window = np.clip(np.sort((corners @ self._to_file.T)[:, :2], axis=0), *self._window)
+
+    @property
+    def to_file(self) -> NDArray[np.int_]:
+        """The 3x3 matrix from QuPath's pixels to those of the file's first level."""
+        return self._to_file
+
+    def use_pixel_size(self, size: PixelSize | None) -> None:
+        self.description = replace(self.description, pixel_size=size)
+
+    def scale(self, sample_um: float) -> Scale:
+        """Choose the level and grid for samples of about `sample_um`.
+
+        A step near a whole number of the level's pixels is made exactly that: it is faster,
+        and spares the detail that interpolation would blur.
+        """
+        assert self.description.pixel_size
+        wanted = [sample_um / side for side in self.description.pixel_size]
+        level = best_level(self.description.levels, min(wanted))
+        downsample = self.description.levels[level].downsample
+
+        def snapped(step: float) -> float:
+            whole = max(round(step / downsample), 1) * downsample
+            return whole if abs(math.log(step / whole)) <= math.log(SCALE_TOLERANCE) else step
+
+        return Scale((snapped(wanted[0]), snapped(wanted[1])), level)
+
+    def read(self, scale: Scale, plane: Plane, left: int, top: int, width: int, height: int) -> Rgb:
+        """Return (height, width, 3) samples of the grid. Beyond the image lies white."""
+        downsample = self.description.levels[scale.level].downsample
+        samples = (np.arange(left, left + width) + 0.5, np.arange(top, top + height) + 0.5)
+        axes = []
+        for x_factor, y_factor, origin in self._to_file[:2]:
+            axis, sign = int(x_factor == 0), x_factor + y_factor
+            centres = (origin + sign * samples[axis] * scale.step_px[axis]) / downsample
+            axes.append(taps(centres[::sign], scale.step_px[axis] / downsample))
+        columns, rows = axes
+        source = self._read_level(
+            scale.level, plane, columns.start, rows.start, columns.stop, rows.stop
+        )
+        x_sign, y_sign = self._to_file[:2, :2].sum(axis=1)
+        pixels = resample(source, rows, columns)[::y_sign, ::x_sign]
+        if self._to_file[0, 0] == 0:
+            pixels = pixels.swapaxes(0, 1)
+        return np.ascontiguousarray(
+            pixels if self._order == [0, 1, 2] else pixels[..., self._order]
+        )
+
+    def _read_level(
+        self, level: int, plane: Plane, left: int, top: int, right: int, bottom: int
+    ) -> Rgb:
+        pixels = np.full((bottom - top, right - left, 3), 255, np.uint8)
+        downsample, *size = self.description.levels[level]
+        window = np.minimum(np.round(self._window / downsample), size)
+        (x0, y0), (x1, y1) = np.clip(window, (left, top), (right, bottom)).astype(int).tolist()
+        if x0 == x1 or y0 == y1:
+            return pixels
+        width, height = self._reader.segment_size(level)
+        for y in range(y0 - y0 % height, y1, height):
+            for x in range(x0 - x0 % width, x1, width):
+                xa, xb, ya, yb = max(x, x0), min(x + width, x1), max(y, y0), min(y + height, y1)
+                try:
+                    segment = self._segments[level](plane, x // width, y // height)
+                    part = segment[ya - y : yb - y, xa - x : xb - x].reshape(yb - ya, xb - xa, 3)
+                except (QpcellsError, MemoryError):
+                    raise
+                except Exception as error:  # each codec has errors of its own
+                    raise QpcellsError(
+                        f"Cannot read {self.source} near its pixel x={x * downsample:.0f}, "
+                        f"y={y * downsample:.0f}: {error}. Copy the slide again from the scanner."
+                    ) from error
+                pixels[ya - top : yb - top, xa - left : xb - left] = part
+        return pixels

@@ -1,0 +1,101 @@
+"""Find the tissue on a brightfield slide.
+
+Tissue is told by hue, not darkness: fat is barely darker than glass but is pinker, while dust,
+shadows and the coverslip's edge are dark but grey.
+"""
+
+import cv2
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
+
+from qpcells.core.shapes import GRID_PX, repaired, shape_of_ring
+from qpcells.slides.overview import Overview
+
+Mask = NDArray[np.bool_]
+
+_FAINT_CHROMA, _CLEAR_CHROMA = 0.012, 0.04  # in optical density
+_PEN_WIDTH_UM = 60  # a stroke is wider; blood vessels and pigment mostly are not
+_PEN_HALO_UM = 30
+_BRIDGED_GAP_UM = 70
+_RIM_UM = 8
+_SPECK_UM2, _FAINT_PIECE_UM2, _HOLE_UM2 = 2_500, 100_000, 40_000
+
+
+def find_tissue(overview: Overview, width_px: int, height_px: int) -> BaseGeometry:
+    """Return the tissue's outline in QuPath's pixels, which is empty if there is none."""
+    mask = tissue_mask(overview)
+    # Contours run through pixel centres, so the mask is extended to reach the image's edge.
+    padded = np.pad(mask, 3, mode="edge").astype(np.uint8)
+    contours, links = cv2.findContours(padded, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
+    pieces = {}
+    for number, contour in enumerate(contours):
+        outer = links[0, number, 3]
+        shape = shape_of_ring(contour[:, 0] - 2.5)
+        pieces.setdefault(number if outer < 0 else outer, []).append(shape)
+    filled = [
+        outer.difference(shapely.union_all(holes)) if holes else outer
+        for outer, *holes in pieces.values()
+    ]
+    outline = shapely.union_all(filled).simplify(0.8)
+    outline = repaired(shapely.transform(outline, lambda xy: xy * overview.step_px))
+    clipped = shapely.intersection(outline, shapely.box(0, 0, width_px, height_px), grid_size=1)
+    return shapely.MultiPolygon(
+        [part for part in shapely.get_parts(clipped) if part.area > GRID_PX]
+    )
+
+
+def tissue_mask(overview: Overview) -> Mask:
+    def px(length_um: float) -> float:
+        return length_um / overview.sample_um
+
+    def area_px(area_um2: float) -> float:
+        return area_um2 / overview.sample_um**2
+
+    red, green, blue = overview.density(overview.rgb)
+    pen = _dilate(_pen_marks(red, green, blue, px(_PEN_WIDTH_UM) / 2), px(_PEN_HALO_UM))
+    # Haematoxylin and eosin absorb green most, and DAB absorbs green more than red.
+    chroma = green - np.minimum(red, blue)
+    chroma[pen] = 0
+    smooth = np.asarray(cv2.GaussianBlur(chroma, (0, 0), max(px(4), 0.5)))
+    mask = _close(smooth > _FAINT_CHROMA, px(_BRIDGED_GAP_UM) / 2)
+
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
+    areas = stats[:, cv2.CC_STAT_AREA]
+    clear = np.bincount(labels[chroma > _CLEAR_CHROMA], minlength=len(areas))
+    # On a small picture, a few lone cells are all the tissue there is.
+    speck = min(area_px(_SPECK_UM2), mask.size / 2000)
+    kept = (areas >= area_px(_FAINT_PIECE_UM2)) | ((areas >= speck) & (clear > 0.02 * areas))
+    kept[0] = False
+    mask = _dilate(kept[labels], px(_RIM_UM))
+
+    if mask.any():
+        _, labels, stats, _ = cv2.connectedComponentsWithStats(
+            (~mask).astype(np.uint8), connectivity=4
+        )
+        mask |= (stats[:, cv2.CC_STAT_AREA] < min(area_px(_HOLE_UM2), mask.size / 4))[labels]
+    return mask & ~pen
+
+
+def _pen_marks(red: NDArray, green: NDArray, blue: NDArray, radius_px: float) -> Mask:
+    """Find wide strokes in hues that no stain has."""
+    darkest, lightest = (
+        np.maximum(np.maximum(red, green), blue),
+        np.minimum(np.minimum(red, green), blue),
+    )
+    blue_or_green = (red > 1.3 * green) & (red > 0.3)
+    black = (lightest > 0.6) & (lightest > 0.8 * darkest)
+    scarlet = (green > 0.5) & (blue > 0.85 * green) & (blue < 1.2 * green) & (red < 0.3 * green)
+    ink = blue_or_green | black | scarlet
+    return _dilate(~_dilate(~ink, radius_px), 2 * radius_px) & ink
+
+
+def _dilate(mask: Mask, radius_px: float) -> Mask:
+    side = 2 * max(round(radius_px), 1) + 1
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (side, side))
+    return np.asarray(cv2.dilate(mask.view(np.uint8), disc)).view(bool)
+
+
+def _close(mask: Mask, radius_px: float) -> Mask:
+    return ~_dilate(~_dilate(mask, radius_px), radius_px)

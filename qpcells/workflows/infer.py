@@ -1,0 +1,240 @@
+"""`qpcells infer`: the main job."""
+
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qpcells.core.errors import QpcellsError
+from qpcells.core.files import explained_write, scratch_file
+from qpcells.core.images import ImageType, PixelSize
+from qpcells.core.regions import TISSUE_CLASS
+from qpcells.inference.merging import Merged, merge
+from qpcells.inference.planning import ImagePlan, Request, plan_image
+from qpcells.inference.scanning import Scanner, Spool, usable_cores
+from qpcells.inference.scope import Selection
+from qpcells.inference.tiling import TILE_GRID_PX, cover, default_tile_px
+from qpcells.models.store import open_model
+from qpcells.projects.backends import BackendChoice
+from qpcells.projects.edit import Edit
+from qpcells.projects.project import PathLike, Project
+from qpcells.projects.record import current_record
+from qpcells.projects.saving import Change, require_writable
+from qpcells.slides.slide import Slide
+from qpcells.workflows.common import Failures, listed, log
+from qpcells.workflows.opening import open_image
+
+if TYPE_CHECKING:
+    from qpcells.inference.detector import Detector
+    from qpcells.models.devices import Device
+
+TILE_RANGE_PX = (TILE_GRID_PX, 8192)
+_TISSUE_COLOUR = (0, 150, 170)
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    id: int
+    name: str
+    area_mm2: float
+    counts: dict[str, int]
+    """The new cells, by class."""
+    replaced: int
+    """Untouched cells of an earlier run that were removed."""
+    kept: int
+    """Cells that a person changed, added, deleted or reviewed, which were left so."""
+
+
+@dataclass
+class InferResult:
+    plans: list[ImagePlan]
+    device: str
+    backend: str
+    images: list[ImageResult] = field(default_factory=list)
+    """Those that were analysed; none in a dry run."""
+    seconds: float = 0.0
+
+
+class Progress:
+    """Override these to follow a run."""
+
+    def planning(self, label: str) -> None:
+        """An image is about to be looked at."""
+
+    def planned(self, result: InferResult) -> None:
+        """Every choice is made, and nothing is written yet."""
+
+    def advanced(self, label: str, area_mm2: float) -> None:
+        """That much more of an image is done."""
+
+    def failed(self, message: str) -> None:
+        """An image is given up, and the others go on."""
+
+
+def infer(
+    project: PathLike,
+    *,
+    model: PathLike | None = None,
+    type: str | None = None,
+    images: str | Iterable[str] | None = None,
+    image_ids: int | Iterable[int] | None = None,
+    regions: str | Iterable[str] | None = None,
+    annotation_ids: str | Iterable[str] | None = None,
+    whole_image: bool = False,
+    slides: PathLike | Iterable[PathLike] | None = None,
+    pixel_size_um: float | None = None,
+    fresh: bool = False,
+    dry_run: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+    backend: str = "auto",
+    workers: int | None = None,
+    tile_px: int | None = None,
+    progress: Progress | None = None,
+) -> InferResult:
+    """Find, classify and measure the cells in a project's regions, and write them into it.
+
+    The arguments are those of the command. If some images fail, the others are done and
+    `PartlyFailedError` is raised with this function's result.
+    """
+    started, progress = time.monotonic(), progress or Progress()
+    failures = Failures(progress.failed)
+    opened = Project(project)
+    chosen, finder = opened.select(listed(images), listed(image_ids)), opened.finder(listed(slides))
+    _check_options(opened, workers, tile_px)
+    request = Request(
+        Selection(
+            listed(regions), [str(i).strip().lower() for i in listed(annotation_ids)], whole_image
+        ),
+        model=open_model(model) if model else None,
+        image_type=ImageType.parse(type) if type else None,
+        pixel_size=None if pixel_size_um is None else PixelSize.given(pixel_size_um),
+        workers=workers or usable_cores(),
+    )
+    if not dry_run:
+        require_writable(opened.path)
+    opened.classes()  # a damaged class list should stop the run now, not at its end
+    with BackendChoice(backend, log.warning) as choice, ThreadPoolExecutor(1) as background:
+        loading = background.submit(_load_device, device, precision)
+        plans = []
+        for image in chosen:
+            progress.planning(opened.label(image))
+            with failures.of(opened.label(image)):
+                if not dry_run:
+                    require_writable(opened.data_path(image))
+                with open_image(image, finder, choice) as slide:
+                    plans.append(plan_image(opened, image, slide, request))
+            if loading.done():
+                loading.result()
+        _require_regions(plans, request.selection, failures)
+        result = InferResult(plans, str(loading.result()), choice.backend.name)
+        for plan in plans:
+            for note in plan.notes:
+                log.warning("%s: %s", plan.label, note)
+        progress.planned(result)
+
+        run = _Run(
+            Change(opened, "infer", choice.backend),
+            loading.result(),
+            request.workers,
+            tile_px,
+            fresh,
+            progress,
+        )
+        for plan in [] if dry_run else plans:
+            with failures.of(plan.label):
+                if plan.areas:
+                    with open_image(plan.image, finder, choice) as slide:
+                        result.images.append(run.analyse(plan, slide))
+    result.seconds = time.monotonic() - started
+    return failures.checked(result)
+
+
+def _check_options(project: Project, workers: int | None, tile_px: int | None) -> None:
+    if not project.images:
+        raise QpcellsError(f"{project.path} has no images. Add slides with `qpcells new`.")
+    if workers is not None and not 1 <= workers <= 1024:
+        raise QpcellsError(
+            f"--workers {workers} is not between 1 and 1024. Leave it out to use every core."
+        )
+    low, high = TILE_RANGE_PX
+    if tile_px is not None and not low <= tile_px <= high:
+        raise QpcellsError(
+            f"--tile-size {tile_px} is not between {low} and {high}. Leave it out for the fastest."
+        )
+
+
+def _require_regions(plans: Sequence[ImagePlan], selection: Selection, failures: Failures) -> None:
+    if selection.restricted and not failures.messages and not any(plan.regions for plan in plans):
+        wanted = ", ".join(f"'{name}'" for name in (*selection.classes, *selection.ids))
+        raise QpcellsError(
+            f"No image has an area annotation of the class or ID {wanted} that is larger than a "
+            "cell. Check the spelling, and that the image was saved in QuPath."
+        )
+
+
+def _load_device(name: str, precision: str) -> "Device":
+    """Import PyTorch, which takes a second that planning can use."""
+    from qpcells.models.devices import choose_device
+
+    return choose_device(name, precision)
+
+
+@dataclass
+class _Run:
+    change: Change
+    device: "Device"
+    workers: int
+    tile_px: int | None
+    fresh: bool
+    progress: Progress
+    detectors: "dict[Path, Detector]" = field(default_factory=dict)
+
+    def analyse(self, plan: ImagePlan, slide: Slide) -> ImageResult:
+        project = self.change.project
+        colours = {name: (r, g, b) for name, (r, g, b) in plan.model.card.classes.items()}
+        if plan.tissue:
+            colours[TISSUE_CLASS] = _TISSUE_COLOUR
+        with explained_write(project.folder), scratch_file(project.folder) as file:
+            spool = Spool(file)
+            self._scan(plan, slide, spool)
+
+            def prepare(edit: Edit) -> Merged:
+                record = current_record(project, plan.image, edit.data.index)
+                return merge(edit, plan, spool, record, self.fresh)
+
+            merged = self.change.edit_image(plan.image, prepare, colours)
+        self.change.add_classes(colours)
+        if merged.incomplete:
+            log.warning(
+                "%s: Its regions grew during the run. Run infer again to fill the new parts.",
+                plan.label,
+            )
+        return ImageResult(
+            plan.image.id, plan.label, plan.area_mm2, merged.counts, merged.replaced, merged.kept
+        )
+
+    def _scan(self, plan: ImagePlan, slide: Slide, spool: Spool) -> None:
+        from qpcells.inference.detector import GPU_BATCH, make_detector
+
+        model, on_cpu = plan.model, self.device.where.type == "cpu"
+        if model.path not in self.detectors:
+            self.detectors[model.path] = make_detector(model, self.device)
+        slide.use_pixel_size(plan.pixel_size)
+        scale = slide.scale(model.card.pixel_size_um)
+        tile_px = self.tile_px or default_tile_px(self.device.dtype.itemsize, self.workers)
+        tiles = [
+            t
+            for plane, area in plan.areas.items()
+            for t in cover(area, plane, scale, tile_px, trim=on_cpu)
+        ]
+        mm2_per_sample = plan.area_mm2 / sum(tile.width * tile.height for tile in tiles)
+        scanner = Scanner(
+            slide, scale, plan.stains, self.detectors[model.path], tuple(model.card.classes)
+        )
+        # Threads that wait for a GPU use no core, so a batch's worth more keep both busy.
+        for tile, cells in scanner.scan(tiles, self.workers + (0 if on_cpu else GPU_BATCH)):
+            spool.append(cells)
+            self.progress.advanced(plan.label, tile.width * tile.height * mm2_per_sample)
