@@ -1,9 +1,9 @@
 """Shape and stain measurements, with QuPath's names and definitions."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
 from qpcells.core.images import PixelSize
 from qpcells.core.outlines import Outlines
 from qpcells.core.pixels import Rgb
@@ -37,7 +37,7 @@ def measure_stains(rings: Floats, rgb: Rgb, stains: Stains) -> dict[str, NDArray
     return {f"{name}: Mean": values for name, values in named if name != "Residual"}
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _mean_densities(rings: Floats, rgb: Rgb, tables: Floats) -> Floats:
     means = np.full((len(rings), 3), np.nan)
     for index in range(len(rings)):
@@ -58,7 +58,7 @@ def _mean_densities(rings: Floats, rgb: Rgb, tables: Floats) -> Floats:
     return means
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def _shapes(vertices: Floats, offsets: NDArray[np.int64]) -> Floats:
     values = np.empty((len(offsets) - 1, 6))
     for index in range(len(values)):
@@ -73,7 +73,7 @@ def _shapes(vertices: Floats, offsets: NDArray[np.int64]) -> Floats:
     return values
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _turn(points: Floats, a: int, b: int, c: int) -> float:
     """Return twice the signed area of a triangle."""
     ax, ay = points[a, 0], points[a, 1]
@@ -83,13 +83,13 @@ def _turn(points: Floats, a: int, b: int, c: int) -> float:
     return turn
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _distance2(points: Floats, a: int, x: float, y: float) -> float:
     squared: float = (points[a, 0] - x) ** 2 + (points[a, 1] - y) ** 2
     return squared
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _area_and_length(ring: Floats) -> tuple[float, float]:
     area = length = 0.0
     for i in range(len(ring)):
@@ -98,7 +98,7 @@ def _area_and_length(ring: Floats) -> tuple[float, float]:
     return abs(area), length
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _convex_hull(points: Floats) -> Floats:
     """Wrap the points, which for a few dozen is quicker than sorting them."""
     start = 0
@@ -123,7 +123,7 @@ def _convex_hull(points: Floats) -> Floats:
     return hull
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def _least_width(hull: Floats) -> float:
     least = np.inf
     for i in range(len(hull)):
@@ -134,7 +134,7 @@ def _least_width(hull: Floats) -> float:
     return least
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def _enclosing_radius(hull: Floats) -> float:
     """Find the smallest enclosing circle by moving a chord across the hull (Chrystal's method)."""
     a, b = 0, len(hull) - 1

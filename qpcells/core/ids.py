@@ -14,7 +14,7 @@ _NIBBLES = np.full(256, 255, np.uint8)
 _NIBBLES[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
-def _from_bytes(raw: NDArray[np.uint8]) -> Ids:
+def _from_bytes(raw: NDArray) -> Ids:
     return np.ascontiguousarray(raw).reshape(-1).view(">u8").astype(np.uint64).reshape(-1, 2)
 
 
@@ -48,7 +48,10 @@ def format_ids(ids: Ids) -> NDArray[np.uint8]:
 
 def id_strings(ids: Ids) -> list[str | None]:
     strings = format_ids(ids).view("S36")[:, 0].astype(str).tolist()
-    return [text if known else None for text, known in zip(strings, ids.any(axis=1), strict=True)]
+    return [
+        text if known else None
+        for text, known in zip(strings, ids.max(axis=1).tolist(), strict=True)
+    ]
 
 
 def find_ids(wanted: Ids, among: Ids) -> NDArray[np.intp]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import shapely
-from numba import njit
 from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
+from qpcells.core.compiled import compiled
 from qpcells.core.ragged import gather, offsets_of
 
 
@@ -93,7 +93,7 @@ class Outlines:
         return shapes
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _centroids(vertices: NDArray[np.float32], offsets: NDArray[np.int64]) -> NDArray[np.float64]:
     centroids = np.full((len(offsets) - 1, 2), np.nan)
     for row in range(len(centroids)):

@@ -1,11 +1,12 @@
 """Rows of different lengths, stored end to end."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
 
-@njit(cache=True, nogil=True)
+
+@compiled
 def gather(
     data: NDArray[np.uint8], starts: NDArray[np.int64], lengths: NDArray[np.int64]
 ) -> NDArray[np.uint8]:

@@ -1,11 +1,12 @@
 """Which pixels a polygon covers: those whose centre lies inside it."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
 
-@njit(cache=True, nogil=True)
+
+@compiled
 def covered_runs(ring: NDArray[np.float64], height: int, width: int) -> NDArray[np.int64]:
     """Return (row, first column, end column) for each run of pixels inside a (V, 2) ring."""
     top = max(int(np.ceil(ring[:, 1].min() - 0.5)), 0)
@@ -34,7 +35,7 @@ def covered_runs(ring: NDArray[np.float64], height: int, width: int) -> NDArray[
     return runs[:count]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def paint_labels(outlines: NDArray[np.float64], height: int, width: int) -> NDArray[np.int32]:
     """Draw (N, V, 2) outlines as labels 1..N. A shared pixel goes to the nearer centre."""
     labels = np.zeros((height, width), np.int32)

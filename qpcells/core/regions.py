@@ -103,7 +103,7 @@ def containers(annotations: Sequence[Annotation], pixel_size: PixelSize) -> dict
 def same_nuclei(cells: CellIndex, others: CellIndex, pixel_size: PixelSize) -> NDArray[np.bool_]:
     """Mark the one cell, if any, that shows the same nucleus as each of `others`."""
     same = np.zeros(len(cells), bool)
-    others = others.take(np.isfinite(others.xy_px).all(axis=1))
+    others = others.take(np.isfinite(others.xy_px[:, 0]))
     if len(cells) and len(others):
         from scipy.spatial import KDTree  # slow to import, and a first run never needs it
 

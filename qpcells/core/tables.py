@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -99,6 +99,7 @@ def read_table(path: Path, is_first_row: Callable[[list[str]], bool], wanted: st
     That row is the header, unless it starts with two numbers. `wanted` describes it in the error.
     """
     data = read_limited(path, MAX_TABLE_BYTES)
+    candidates: dict[str, Iterable[list[str]]]
     try:
         if path.suffix.lower() == ".xlsx":
             candidates = {"": _sheet_rows(data)}

@@ -47,5 +47,8 @@ def load_arrays(path: Path, *names: str) -> list[Any]:
 
 
 def _index(arrays: Mapping[str, Any], name: str) -> CellIndex:
-    columns = {column.name: arrays[f"{name}.{column.name}"] for column in fields(CellIndex)}
-    return CellIndex(**columns | {"class_names": tuple(columns["class_names"].tolist())})
+    columns: dict[str, Any] = {
+        column.name: arrays[f"{name}.{column.name}"] for column in fields(CellIndex)
+    }
+    columns["class_names"] = tuple(columns["class_names"].tolist())
+    return CellIndex(**columns)

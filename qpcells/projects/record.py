@@ -99,7 +99,7 @@ def current_record(project: Project, image: ImageEntry, now: CellIndex) -> Recor
     best, most = None, -1
     for path in reversed(record_paths(project, image)):
         (ids,) = load_arrays(path, "cells.ids")
-        if (known := np.count_nonzero(find_ids(now.ids, ids) >= 0)) > most:
+        if (known := int(np.sum(find_ids(now.ids, ids) >= 0))) > most:
             best, most = path, known
         if most == len(now):
             break

@@ -163,7 +163,9 @@ def _as_recorded(
 
 def _parents_now(before: DataFile, holders: dict[int, Annotation]) -> np.ndarray:
     """Put each cell under its old parent if that is still there, else the innermost region."""
-    position_of = {annotation.id: at for at, annotation in holders.items() if annotation.id}
+    position_of: dict[object, int] = {
+        annotation.id: at for at, annotation in holders.items() if annotation.id
+    }
     same = np.array([*(position_of.get(a.id, ROOT) for a in before.annotations), ROOT])[
         before.parents()
     ]

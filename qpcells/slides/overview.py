@@ -66,7 +66,7 @@ class Overview:
         stained = chroma > 0.04
         if np.count_nonzero(stained) < 50:
             return None
-        eosin = np.mean(((green > 1.15 * red) & (green > 1.05 * blue))[stained])
+        eosin = np.mean(((green > 1.25 * red) & (green > 1.05 * blue))[stained])
         brown = np.mean(((blue > green) & (green > red))[stained])
         if eosin > 0.3 and brown < 0.3 * eosin:
             return ImageType.HE

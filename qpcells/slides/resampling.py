@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
 from qpcells.core.pixels import Rgb
 
 
@@ -50,7 +50,7 @@ def resample(source: Rgb, rows: Taps, columns: Taps) -> Rgb:
     )
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _filter(
     source: Rgb,
     tops: NDArray[np.int64],

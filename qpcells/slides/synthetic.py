@@ -84,7 +84,7 @@ class _Canvas:
 def render_section(width: int, height: int, seed: int = 0) -> tuple[Rgb, NDArray[np.float64]]:
     """Return a piece of glandular tissue on glass, and the (N, 2) centres of its nuclei."""
     canvas = _Canvas(width, height, seed)
-    rng, y, x = canvas.rng, *np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]  # type: ignore[misc]
+    rng, y, x = canvas.rng, *np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
     tissue = (np.hypot(x, y) + 0.04 * canvas.noise(200) < 0.85).astype(np.uint8)
     depth = cv2.distanceTransform(np.pad(tissue, 1), cv2.DIST_L2, 3)[1:-1, 1:-1]
     fibres = cv2.blur(canvas.noise(2.5), (13, 1))

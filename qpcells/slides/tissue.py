@@ -29,7 +29,7 @@ def find_tissue(overview: Overview, width_px: int, height_px: int) -> BaseGeomet
     # Contours run through pixel centres, so the mask is extended to reach the image's edge.
     padded = np.pad(mask, 3, mode="edge").astype(np.uint8)
     contours, links = cv2.findContours(padded, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
-    pieces = {}
+    pieces: dict[int, list[BaseGeometry]] = {}
     for number, contour in enumerate(contours):
         outer = links[0, number, 3]
         shape = shape_of_ring(contour[:, 0] - 2.5)
@@ -68,13 +68,15 @@ def tissue_mask(overview: Overview) -> Mask:
     speck = min(area_px(_SPECK_UM2), mask.size / 2000)
     kept = (areas >= area_px(_FAINT_PIECE_UM2)) | ((areas >= speck) & (clear > 0.02 * areas))
     kept[0] = False
-    mask = _dilate(kept[labels], px(_RIM_UM))
+    mask = _dilate(kept[np.asarray(labels, np.int32)], px(_RIM_UM))
 
     if mask.any():
         _, labels, stats, _ = cv2.connectedComponentsWithStats(
             (~mask).astype(np.uint8), connectivity=4
         )
-        mask |= (stats[:, cv2.CC_STAT_AREA] < min(area_px(_HOLE_UM2), mask.size / 4))[labels]
+        mask |= (stats[:, cv2.CC_STAT_AREA] < min(area_px(_HOLE_UM2), mask.size / 4))[
+            np.asarray(labels, np.int32)
+        ]
     return mask & ~pen
 
 

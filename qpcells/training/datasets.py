@@ -13,9 +13,9 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
 from qpcells.core.errors import QpcellsError
 
 STORED_RAYS = 64
@@ -121,7 +121,7 @@ def load_field(
     )
 
 
-@njit(cache=True)
+@compiled
 def cast_rays(
     instances: NDArray[np.uint16], ids: NDArray[np.int64], xy_px: NDArray[np.float64]
 ) -> NDArray[np.float64]:

@@ -72,7 +72,7 @@ def fit(
             targets = Targets(*(tensor.to(device.where) for tensor in targets))
             losses = compact_losses(output, targets, class_weights)
             recent.append(torch.stack(list(losses.values())))
-            recent[-1].sum().backward()  # type: ignore[no-untyped-call]
+            recent[-1].sum().backward()
             recent[-1].detach_()
             for optimiser in optimisers:
                 optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * schedule.factor(step)

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from qpcells.core.errors import PartlyFailedError, QpcellsError
 
@@ -14,12 +14,12 @@ log = logging.getLogger("qpcells")
 """Notes that a user should see are warnings here."""
 
 
-def listed(value: T | Iterable[T] | None) -> list[T]:
+def listed(value: object) -> list[Any]:
     """Accept one value where several may be given."""
     if value is None:
         return []
     if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable):
-        return [value]  # type: ignore[list-item]
+        return [value]
     return list(value)
 
 

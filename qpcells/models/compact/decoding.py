@@ -18,9 +18,10 @@ from qpcells.models.compact.layout import MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_P
 
 _VOTE_REACH = 2  # in grid cells; both reaches are part of MARGIN_PX
 _RIVAL_REACH = 3
-_VOTE_SIGMA_PX = 3.0
+_VOTE_SIGMA_PX = 1.5
+_CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.08
-_INSIDE = 0.9  # the share of a better nucleus's ray within which a centre is a duplicate
+_INSIDE = 1.0  # the share of a better nucleus's ray within which a centre is a duplicate
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 _FULL_VOTE = 2 * math.pi * layout.CENTRE_SIGMA_PX**2 / STRIDE_PX**2
 
@@ -107,5 +108,5 @@ def _inside_a_better_one(
     ray = (turn * layout.RAYS).round().long() % layout.RAYS
     reach_px = _INSIDE * _ray_lengths(grid[cells[rival], layout.LOG_RAYS.start + ray])
     inside = torch.zeros(len(cells), dtype=torch.bool, device=grid.device)
-    inside[own[apart.norm(dim=1) < reach_px.clamp(min=_VOTE_SIGMA_PX)]] = True
+    inside[own[apart.norm(dim=1) < reach_px.clamp(min=_CLOSEST_PX)]] = True
     return inside

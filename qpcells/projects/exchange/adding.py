@@ -36,8 +36,8 @@ def placed(
 ) -> list[Feature]:
     """Move features into QuPath's pixels and make them valid; those with no extent are dropped."""
     columns = []
-    for shapes in ([f.shape for f in features], [f.nucleus for f in features]):
-        array = np.array([*shapes, None], object)[:-1]
+    for column in ([f.shape for f in features], [f.nucleus for f in features]):
+        array = np.array(column, object)
         if not (np.abs(shapely.get_coordinates(array)) < MAX_COORDINATE_PX).all():
             raise QpcellsError(f"{source} has coordinates that no image can have. Export it again.")
         moved = shapely.transform(array, lambda xy: xy @ matrix[:2, :2].T + matrix[:2, 2])

@@ -159,7 +159,7 @@ def _features(cells: Cells, colours: Mapping[str, Colour]) -> Iterator[dict[str,
     names = list(cells.measurements)
     values = np.stack([*cells.measurements.values(), np.zeros(len(cells), np.float32)], axis=1)
     defined = np.isfinite(values)
-    whole = defined.all(axis=1).tolist()
+    whole = np.asarray(defined.all(axis=1)).tolist()
     columns = zip(
         id_strings(index.ids),
         _geometries(cells.outlines),

@@ -69,10 +69,11 @@ def read_points(path: Path) -> dict[str, Imported]:
     images = table.column(table.header.index("image")) if "image" in table.header else blank
     spelling: dict[str, str] = {UNCLASSIFIED.casefold(): ""}
     by_image: dict[str, list[tuple[str, float, float]]] = {} if table.rows else {"": []}
-    for image, name, *xy in zip(
-        images, map(tidy_class, classes), *table.numbers([x, y]), strict=True
-    ):
-        by_image.setdefault(image, []).append((spelling.setdefault(name.casefold(), name), *xy))
+    xs, ys = table.numbers([x, y])
+    for image, name, x_value, y_value in zip(images, map(tidy_class, classes), xs, ys, strict=True):
+        by_image.setdefault(image, []).append(
+            (spelling.setdefault(name.casefold(), name), x_value, y_value)
+        )
     return {
         image: Imported(point_sets(points), in_micrometres=in_um)
         for image, points in by_image.items()

@@ -46,10 +46,10 @@ def _xy(points: Iterable[Element]) -> NDArray[np.float64]:
 
 def _read_asap(root: Element) -> Imported:
     imported, dots = Imported([], of_whole_file=True), []
-    for group in root.iterfind("AnnotationGroups/Group"):
+    for listed in root.iterfind("AnnotationGroups/Group"):
         with suppress(ValueError):
-            red, green, blue = bytes.fromhex(group.get("Color", "").lstrip("#"))
-            imported.class_colours[tidy_class(group.get("Name", ""))] = (red, green, blue)
+            red, green, blue = bytes.fromhex(listed.get("Color", "").lstrip("#"))
+            imported.class_colours[tidy_class(listed.get("Name", ""))] = (red, green, blue)
     for annotation in root.iterfind("Annotations/Annotation"):
         points = annotation.iterfind("Coordinates/Coordinate")
         xy = _xy(sorted(points, key=lambda point: int(point.get("Order", 0))))
@@ -96,7 +96,7 @@ def _read_aperio(root: Element) -> Imported:
                 region.get("Type", _APERIO_POLYGON).strip(),
             )
             if len(xy) == 1 and kind in (_APERIO_POLYGON, _APERIO_DOT):
-                dots.append((class_name, *xy[0]))
+                dots.append((class_name, xy[0, 0], xy[0, 1]))
                 continue
             if kind == _APERIO_ELLIPSE or (kind == _APERIO_RECTANGLE and len(xy) == 2):
                 draw = ellipse if kind == _APERIO_ELLIPSE else shapely.box

@@ -5,8 +5,9 @@ that must be as in the template, then a gap of one of the kinds below.
 """
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from qpcells.core.compiled import compiled
 
 FIXED, COUNTED, OWN_HANDLE = 0, 1, 2
 """`size` bytes; an int32 count of `size`-byte items; or the record's `size`-th handle."""
@@ -17,7 +18,7 @@ Bytes = NDArray[np.uint8]
 Integers = NDArray[np.int64]
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def _walk(
     data: Bytes, at: int, steps: Integers, literals: Bytes, handle: int, mode: int, gaps: Integers
 ) -> int:
@@ -51,7 +52,7 @@ def _walk(
     return at if at <= len(data) else -1
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def match_records(
     data: Bytes,
     at: int,
@@ -79,7 +80,7 @@ def match_records(
     return len(found)
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def renumber_records(
     data: Bytes,
     starts: Integers,
@@ -97,7 +98,7 @@ def renumber_records(
     return handle
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def locate_gaps(data: Bytes, starts: Integers, steps: Integers, literals: Bytes) -> Integers:
     """Return (records, steps, 2): where each gap's content starts, and its length in bytes."""
     gaps = np.zeros((len(starts), 2 * len(steps)), np.int64)

@@ -8,7 +8,6 @@ sees only a snapshot and a scratch file, never the project.
 import json
 import os
 import pickle
-import sys
 from contextlib import closing
 from typing import Any
 
@@ -52,8 +51,11 @@ class QuPath:
         ) as file:
             stream = self._paquo.PathIO.createObjectInputStream(file)
             header, parts = stream.readUTF(), []
+            # Java looks for classes with the loader of the nearest Java caller. A call straight
+            # from Python has none, so it goes through a callback.
+            nothing = self._class("java.util.Optional").empty()
             while file.available():
-                parts.append(stream.readObject())
+                parts.append(nothing.orElseGet(lambda: stream.readObject()))
         return header, parts
 
     def _root(self, parts: list[Any]) -> Any:
@@ -147,8 +149,9 @@ def main() -> None:
         answer(_cause(error))
         return
     answer(None, (qupath.version, folder))
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        method, arguments = pickle.load(sys.stdin.buffer)  # noqa: S301 - from our parent
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        method, arguments = pickle.load(requests)  # noqa: S301 - from our parent
         try:
             answer(None, getattr(qupath, method)(*arguments))
         except Exception as error:

@@ -140,7 +140,8 @@ class PathObject:
 
     @property
     def class_name(self) -> str:
-        names, link = [], self._class
+        names: list[str] = []
+        link = self._class
         for _ in range(MAX_CLASS_DEPTH):
             if link is None:
                 return ": ".join(reversed(names))
