@@ -7,7 +7,7 @@ import re
 import unicodedata
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,8 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import read_limited
 
 MAX_TABLE_BYTES = 500_000_000
-_SEPARATORS = ",;\t|"
+_SEPARATORS = ";\t|,"
+_PREVIEW_CHARACTERS = 100_000
 _HEADER_WITHIN_ROWS = 30
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 
@@ -99,41 +100,49 @@ def read_table(path: Path, is_first_row: Callable[[list[str]], bool], wanted: st
     That row is the header, unless it starts with two numbers. `wanted` describes it in the error.
     """
     data = read_limited(path, MAX_TABLE_BYTES)
-    candidates: dict[str, Iterable[list[str]]]
     try:
         if path.suffix.lower() == ".xlsx":
-            candidates = {"": _sheet_rows(data)}
+            separator, rows = "", list(_rows(_sheet_rows(data)))
         else:
             text = data.decode("utf-8-sig")
-            candidates = {
-                mark: csv.reader(
-                    io.StringIO(text, newline=None), delimiter=mark, skipinitialspace=True
-                )
-                for mark in _SEPARATORS
-            }
-        best = None
-        for separator, lines in candidates.items():
-            cleaned = (
-                Row(n, [unicodedata.normalize("NFC", cell).strip() for cell in cells])
-                for n, cells in enumerate(lines, 1)
-            )
-            rows = (row for row in cleaned if any(row.cells))
-            for above, row in enumerate(islice(rows, _HEADER_WITHIN_ROWS)):
-                if is_first_row([column_name(cell) for cell in row.cells]):
-                    # With decimal commas a comma splits a row too, so any other separator wins.
-                    if best is None or (row.line <= best[0].line and len(row.cells) > 1):
-                        best = row, rows, separator, above
-                    break
-        if best is None:
-            raise QpcellsError(f"{path} has no row with {wanted}. Add one at the top.")
-        first, rest, separator, above = best
-        if all(re.match(r"[-+]?\d", cell) for cell in first.cells[:2]):
-            return Table(path, [], [first, *rest], separator, above > 0)
-        return Table(path, [column_name(cell) for cell in first.cells], list(rest), separator)
+            separator = _separator(text, is_first_row)
+            rows = list(_rows(_split(text, separator, strict=True)))
     except UnicodeDecodeError:
         raise QpcellsError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
         raise QpcellsError(f"{path} is not a table: {error}. Save it as 'CSV UTF-8'.") from None
+    if (found := _first_row(rows, is_first_row)) is None:
+        raise QpcellsError(f"{path} has no row with {wanted}. Add one at the top.")
+    above, first = found
+    if len(first.cells) > 1 and all(re.match(r"[-+]?\d", cell) for cell in first.cells[:2]):
+        return Table(path, [], rows[above:], separator, skipped_text=above > 0)
+    return Table(path, [column_name(cell) for cell in first.cells], rows[above + 1 :], separator)
+
+
+def _split(text: str, separator: str, strict: bool = False) -> Iterable[list[str]]:
+    lines = io.StringIO(text, newline=None)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _rows(lines: Iterable[list[str]]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if any(cells := [unicodedata.normalize("NFC", cell).strip() for cell in line]):
+            yield Row(number, cells)
+
+
+def _first_row(rows: Iterable[Row], accepts: Callable[[list[str]], bool]) -> tuple[int, Row] | None:
+    near_top = enumerate(islice(rows, _HEADER_WITHIN_ROWS))
+    return next(((n, row) for n, row in near_top if accepts([*map(column_name, row.cells)])), None)
+
+
+def _separator(text: str, is_first_row: Callable[[list[str]], bool]) -> str:
+    """Return the one that reveals the first row soonest. A comma, often a decimal, is last."""
+
+    def rank(separator: str) -> tuple[float, bool]:
+        found = _first_row(_rows(_split(text[:_PREVIEW_CHARACTERS], separator)), is_first_row)
+        return (found[1].line, len(found[1].cells) == 1) if found else (math.inf, True)
+
+    return min(_SEPARATORS, key=rank)
 
 
 def _sheet_rows(data: bytes) -> list[list[str]]:

@@ -141,6 +141,10 @@ class History:
         for folder in steps:
             if folder.parent in changes[:-CHANGES_KEPT]:
                 self.forget(folder)
+                # The classes that a change added are not worth undoing by themselves.
+                rest = list(folder.parent.glob("*"))
+                for classes in rest if all(p.name.endswith("-classes.json") for p in rest) else []:
+                    self.forget(classes)
 
 
 def _read_step(folder: Path) -> Step:

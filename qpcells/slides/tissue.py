@@ -70,14 +70,12 @@ def tissue_mask(overview: Overview) -> Mask:
     kept[0] = False
     mask = _dilate(kept[np.asarray(labels, np.int32)], px(_RIM_UM))
 
-    if mask.any():
-        _, labels, stats, _ = cv2.connectedComponentsWithStats(
-            (~mask).astype(np.uint8), connectivity=4
-        )
-        mask |= (stats[:, cv2.CC_STAT_AREA] < min(area_px(_HOLE_UM2), mask.size / 4))[
-            np.asarray(labels, np.int32)
-        ]
-    return mask & ~pen
+    # The frame joins the glass around the tissue into one piece, which is no hole.
+    glass = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
+    _, labels, stats, _ = cv2.connectedComponentsWithStats(glass, connectivity=4)
+    small = stats[:, cv2.CC_STAT_AREA] < area_px(_HOLE_UM2)
+    small[labels[0, 0]] = False
+    return (mask | small[np.asarray(labels[1:-1, 1:-1], np.int32)]) & ~pen
 
 
 def _pen_marks(red: NDArray, green: NDArray, blue: NDArray, radius_px: float) -> Mask:

@@ -1,5 +1,5 @@
 // Writes this image's annotations to the project's "annotations" folder, as GeoJSON that `qpcells import` reads.
-def qpcells = new QpCells(getProject(), getProjectEntry(), getCurrentImageData(), this)
+def qpcells = new QpCells(this)
 def entry = getProjectEntry()
 def name = entry.getImageName()
 if (getProject().getImageList().count { it.getImageName().equalsIgnoreCase(name) } > 1)

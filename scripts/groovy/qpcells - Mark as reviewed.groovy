@@ -1,6 +1,6 @@
 // Vouches for every cell in the selected annotations, so that qpcells never changes them again.
 // To take it back, delete the annotation's measurement "qpcells: Reviewed".
-def qpcells = new QpCells(getProject(), getProjectEntry(), getCurrentImageData(), this)
+def qpcells = new QpCells(this)
 def selected = getSelectedObjects().findAll { (it.isAnnotation() || it.isTMACore()) && it.getROI().isArea() }
 if (selected.isEmpty()) {
     println "Nothing was marked. Select the annotations that you have checked, then run this again."

@@ -1,2 +1,2 @@
 // Shows what qpcells wrote while this image was open. Unlike File > Reload data, it keeps unsaved edits.
-new QpCells(getProject(), getProjectEntry(), getCurrentImageData(), this).reload()
+new QpCells(this).reload()

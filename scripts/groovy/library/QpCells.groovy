@@ -3,15 +3,15 @@
 class QpCells {
     static final double SAME_NUCLEUS_UM = 3
 
-    final project, entry, imageData, script
+    final project = qupath.lib.scripting.QP.getProject()
+    final entry = getProjectEntry()
+    final imageData = getCurrentImageData()
+    final Script script  // its output goes to QuPath's console
     final java.nio.file.Path folder
 
-    QpCells(project, entry, imageData, script) {
+    QpCells(Script script) {
         if (project == null || entry == null || imageData == null)
             throw new IllegalStateException("qpcells works on an image of a project. Open one, then run this again.")
-        this.project = project
-        this.entry = entry
-        this.imageData = imageData
         this.script = script
         this.folder = project.getPath().toAbsolutePath().getParent()
     }
@@ -144,7 +144,7 @@ class QpCells {
 
     /** QuPath rewrites the class list from memory, so it has to learn the new classes. */
     private void offerClasses(Set classes) {
-        def window = script.getQuPath()
+        def window = getQuPath()
         if (window == null) {
             project.setPathClasses((project.getPathClasses() + classes).unique())
             project.syncChanges()

@@ -1,0 +1,105 @@
+import uuid
+
+import numpy as np
+import pytest
+import shapely
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from qpcells.analysis.measurements import measure_shapes, measure_stains
+from qpcells.core.ids import find_ids, format_ids, id_strings, ids_of, new_ids, parse_ids
+from qpcells.core.images import PixelSize
+from qpcells.core.objects import Plane
+from qpcells.core.outlines import Outlines
+from qpcells.core.raster import paint_labels
+from qpcells.core.stains import H_DAB
+from qpcells.inference.tiling import cover
+from qpcells.models.compact.layout import RAY_DIRECTIONS, RAYS
+from qpcells.slides.slide import Scale
+
+stars = arrays(float, RAYS, elements=st.floats(1, 60)).map(
+    lambda rays: rays[:, None] * RAY_DIRECTIONS
+)
+
+
+@given(stars, st.floats(0, 130_000), st.floats(0.2, 10))
+def test_any_outline_that_the_network_can_give_is_valid_as_stored(star, origin, step):
+    (shape,) = Outlines.of_rings((star[None] * step + origin).round(2)).shapes()
+    assert shape.is_valid
+    assert shapely.transform(shape, lambda xy: xy.round(2)).is_valid
+
+
+@given(stars)
+def test_measurements_agree_with_geos(star):
+    outlines = Outlines.of_rings((star[None] + 5000).round(2))
+    assert outlines.centroids()[0] == pytest.approx(outlines.shapes()[0].centroid.coords[0])
+    shape = shapely.transform(outlines.shapes()[0], lambda xy: xy * (0.5, 0.25))
+    hull = np.array(shape.convex_hull.exterior.coords)
+    edges = np.diff(hull, axis=0)
+    widths = np.ptp(hull @ (edges[:, ::-1] * (1, -1)).T, axis=0) / np.hypot(*edges.T)
+    expected = [
+        shape.area,
+        shape.length,
+        4 * np.pi * shape.area / shape.length**2,
+        shape.area / shape.convex_hull.area,
+        2 * shapely.minimum_bounding_radius(shape),
+        widths.min(),
+    ]
+    assert np.concatenate(
+        list(measure_shapes(outlines, PixelSize(0.5, 0.25)).values())
+    ) == pytest.approx(expected, rel=1e-4)
+
+
+@given(stars, st.floats(0, 1))
+def test_a_pixel_is_covered_if_its_centre_is(star, shift):
+    ring = star + 30.123 + shift
+    y, x = np.indices((64, 80)) + 0.5
+    on_edge = shapely.dwithin(shapely.LinearRing(ring), shapely.points(x, y), 1e-9)
+    assert (
+        (paint_labels(ring[None], 64, 80) == shapely.contains_xy(shapely.Polygon(ring), x, y))
+        | on_edge
+    ).all()
+
+
+def test_stain_means_undo_the_mixing():
+    colour = 255 * 10 ** -(np.array([0.6, 0.3]) @ H_DAB.matrix()[:2])
+    rgb = np.full((20, 20, 3), 255, np.uint8)
+    rgb[4:16, 4:16] = colour.round()
+    means = measure_stains((10 + 5 * RAY_DIRECTIONS)[None], rgb, H_DAB)
+    assert {name: v[0] for name, v in means.items()} == pytest.approx(
+        {"Hematoxylin: Mean": 0.6, "DAB: Mean": 0.3}, abs=0.01
+    )
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 4000), st.integers(0, 4000), st.integers(5, 700)),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from([64, 500, 1536]),
+)
+def test_tiles_cover_an_area_exactly_once(circles, tile_px):
+    area = shapely.union_all([shapely.Point(x, y).buffer(radius) for x, y, radius in circles])
+    tiles = list(cover(area, Plane(), Scale((2.0, 2.0), 0), tile_px, trim=True))
+    boxes = [
+        shapely.box(*(2 * n for n in (t.left, t.top, t.left + t.width, t.top + t.height)))
+        for t in tiles
+    ]
+    assert shapely.union_all(boxes).covers(area.buffer(40))
+    assert shapely.union_all(boxes).area == sum(box.area for box in boxes)
+    assert all(n % 16 == 0 for tile in tiles for n in tile[1:])
+
+
+@given(st.lists(st.uuids(version=4), max_size=9, unique=True))
+def test_ids_go_to_text_and_back(values):
+    ids = ids_of(values)
+    assert id_strings(ids) == [str(value) for value in values]
+    assert np.array_equal(parse_ids(format_ids(ids)), ids)
+    assert find_ids(np.vstack([ids[::-1], new_ids(1), ids_of([None])]), ids).tolist() == [
+        *reversed(range(len(ids))),
+        -1,
+        -1,
+    ]
+    assert uuid.UUID(id_strings(new_ids(1))[0]).version == 4
