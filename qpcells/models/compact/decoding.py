@@ -20,8 +20,7 @@ _VOTE_REACH = 2  # in grid cells; both reaches are part of MARGIN_PX
 _RIVAL_REACH = 3
 _VOTE_SIGMA_PX = 1.5
 _CLOSEST_PX = 3.0
-_LEAST_VOTE = 0.08
-_INSIDE = 1.0  # the share of a better nucleus's ray within which a centre is a duplicate
+_LEAST_VOTE = 0.1
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 _FULL_VOTE = 2 * math.pi * layout.CENTRE_SIGMA_PX**2 / STRIDE_PX**2
 
@@ -49,12 +48,17 @@ def _ray_lengths(log_rays: Tensor) -> Tensor:
     return (log_rays.float().exp() * TYPICAL_RADIUS_PX).clamp(*_RAY_RANGE_PX)
 
 
+def _pick(table: Tensor, rows: Tensor) -> Tensor:
+    """Return `table[rows]`, several times faster than indexing does on a CPU."""
+    return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
+
+
 def decode(output: Tensor, threshold: float) -> Nuclei:
     """Find the nuclei in the core of one tile's (C, H/4, W/4) output, margin included."""
     channels, height, width = output.shape
-    grid = output.permute(1, 2, 0).reshape(-1, channels)
+    grid = output.permute(1, 2, 0).reshape(-1, channels).contiguous()
     vote = grid[:, layout.CENTRE].float().sigmoid()
-    offset = grid[:, layout.OFFSET].float() * STRIDE_PX
+    offset_x, offset_y = grid[:, layout.OFFSET].T.float().contiguous() * STRIDE_PX
 
     margin = MARGIN_PX // STRIDE_PX
     rim = margin - _RIVAL_REACH
@@ -63,50 +67,59 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
 
     steps, steps_px = _neighbourhood(_VOTE_REACH, width, grid.device)
     voters = cells[:, None] + steps
-    voted_px = offset[voters] + steps_px
-    miss = voted_px - offset[cells, None]
-    miss2 = miss[..., 0].square() + miss[..., 1].square()
-    votes = vote[voters] * (miss2 / (-2 * _VOTE_SIGMA_PX**2)).clamp_(min=-30).exp_()
-    score = votes.sum(dim=1) / _FULL_VOTE
+    x, y = _pick(offset_x, voters) + steps_px[:, 0], _pick(offset_y, voters) + steps_px[:, 1]
+    own = len(steps) // 2
+    miss2 = (x - x[:, own, None]).square_() + (y - y[:, own, None]).square_()
+    votes = _pick(vote, voters) * miss2.div_(-2 * _VOTE_SIGMA_PX**2).clamp_(min=-30).exp_()
+    total = votes.sum(dim=1)
+    centre_px = torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
+    score = total / _FULL_VOTE
 
-    strong = (score >= threshold).nonzero()[:, 0]
-    cells, rows, columns, score = cells[strong], rows[strong], columns[strong], score[strong]
-    share = votes[strong] / votes[strong].sum(dim=1, keepdim=True)
-    centre_px = (share[..., None] * voted_px[strong]).sum(dim=1)
-
-    kept = ~_inside_a_better_one(grid, width, cells, centre_px, score)
-    kept &= (rows >= margin) & (rows < height - margin)
-    kept &= (columns >= margin) & (columns < width - margin)
-
-    opinions, share = grid[voters[strong[kept]]].float(), share[kept, :, None]
-    rays_px = _ray_lengths((share * opinions[..., layout.LOG_RAYS]).sum(dim=1))
-    probabilities = (share * opinions[..., layout.CLASS_LOGITS]).sum(dim=1).softmax(dim=1)
+    kept = (score >= threshold).nonzero()[:, 0]
+    slot = torch.full((len(grid),), -1, device=grid.device)
+    slot[cells[kept]] = kept
+    # Most duplicates lie right beside a better cell, so a short look first saves most of the work.
+    for reach in (1, _RIVAL_REACH):
+        steps, steps_px = _neighbourhood(reach, width, grid.device)
+        rivals = _pick(slot, _pick(cells, kept)[:, None] + steps)
+        kept = kept[~_inside_a_rival(kept, rivals, steps_px, centre_px, score, grid, cells)]
     cell_px = (torch.stack([columns[kept], rows[kept]], dim=1) - margin) * STRIDE_PX
+    core_px = torch.tensor([width, height], device=grid.device) * STRIDE_PX - 2 * MARGIN_PX
+    in_core = ((cell_px >= 0) & (cell_px < core_px)).all(dim=1)
+    kept, cell_px = kept[in_core], cell_px[in_core]
+
+    shares = _pick(votes, kept) / total[kept, None]
+    agreed = _pick(grid, _pick(voters, kept)).float().mul_(shares[..., None]).sum(dim=1)
+    rays_px = _ray_lengths(agreed[:, layout.LOG_RAYS]).cpu().numpy()
     centre = centre_px[kept].cpu().numpy() + STRIDE_PX / 2
     return Nuclei(
         cell_px=cell_px.cpu().numpy(),
-        outline_px=centre[:, None] + rays_px.cpu().numpy()[..., None] * layout.RAY_DIRECTIONS,
+        outline_px=centre[:, None] + rays_px[..., None] * layout.RAY_DIRECTIONS,
         score=score[kept].clamp(max=1).cpu().numpy(),
-        class_probabilities=probabilities.cpu().numpy(),
+        class_probabilities=agreed[:, layout.CLASS_LOGITS].softmax(dim=1).cpu().numpy(),
     )
 
 
-def _inside_a_better_one(
-    grid: Tensor, width: int, cells: Tensor, centre_px: Tensor, score: Tensor
+def _inside_a_rival(
+    tested: Tensor,
+    rivals: Tensor,
+    steps_px: Tensor,
+    centre_px: Tensor,
+    score: Tensor,
+    grid: Tensor,
+    cells: Tensor,
 ) -> Tensor:
-    slot = torch.full((len(grid),), -1, device=grid.device)
-    slot[cells] = torch.arange(len(cells), device=grid.device)
-    steps, steps_px = _neighbourhood(_RIVAL_REACH, width, grid.device)
-    rivals = slot[cells[:, None] + steps]
-    own, step = (rivals >= 0).nonzero().T
-    rival = rivals[own, step]
-    better = (score[rival] > score[own]) | ((score[rival] == score[own]) & (rival < own))
-    own, step, rival = own[better], step[better], rival[better]
+    """Mark each tested candidate whose centre lies inside a better one of its `rivals`."""
+    lead = _pick(score, rivals.clamp(min=0)) - _pick(score, tested)[:, None]
+    better = (rivals >= 0) & ((lead > 0) | ((lead == 0) & (rivals < tested[:, None])))
+    row, step = better.nonzero().T.contiguous()
+    rival = _pick(rivals.flatten(), row * rivals.shape[1] + step)
 
-    apart = centre_px[own] - centre_px[rival] - steps_px[step]
-    turn = torch.atan2(apart[:, 1], apart[:, 0]) / (2 * math.pi)
-    ray = (turn * layout.RAYS).round().long() % layout.RAYS
-    reach_px = _INSIDE * _ray_lengths(grid[cells[rival], layout.LOG_RAYS.start + ray])
-    inside = torch.zeros(len(cells), dtype=torch.bool, device=grid.device)
-    inside[own[apart.norm(dim=1) < reach_px.clamp(min=_CLOSEST_PX)]] = True
+    apart = _pick(centre_px, _pick(tested, row)) - _pick(centre_px, rival) - _pick(steps_px, step)
+    dx, dy = apart.T.contiguous()
+    ray = (torch.atan2(dy, dx) * (layout.RAYS / (2 * math.pi))).round().long() % layout.RAYS
+    log_ray = _pick(grid.flatten(), _pick(cells, rival) * grid.shape[1] + layout.LOG_RAYS.start + ray)
+    reach_px = _ray_lengths(log_ray).clamp_(min=_CLOSEST_PX)
+    inside = torch.zeros(len(tested), dtype=torch.bool, device=grid.device)
+    inside[row[dx.square() + dy.square() < reach_px.square()]] = True
     return inside
