@@ -65,7 +65,7 @@ def new_project(folder: Path) -> Project:
 
 
 def seconds_to_write(project: Project, batches: list[Cells], backend: str) -> float:
-    """Count all of it: starting the backend, snapshot, writing, reading back, record and rename."""
+    """Count all but a JVM's start: snapshot, writing, reading back, record and rename."""
 
     def prepare(edit: Edit) -> None:
         for cells in batches:
@@ -73,22 +73,24 @@ def seconds_to_write(project: Project, batches: list[Cells], backend: str) -> fl
         index = CellIndex.join(edit.added_cells)
         edit.record = Record(index, np.zeros(len(index), np.int32), CellIndex.join([]))
 
-    started = time.perf_counter()
     with BackendChoice(backend, print) as choice:
-        Change(project, "infer", choice.backend).edit_image(project.images[0], prepare)
-    return time.perf_counter() - started
+        change = Change(project, "infer", choice.backend)
+        started = time.perf_counter()
+        change.edit_image(project.images[0], prepare)
+        return time.perf_counter() - started
 
 
 def add_cell_loop(project_file: str, count: int) -> None:
+    """Go from the same columns to a saved file, again without the JVM's start."""
+    from paquo.classes import QuPathPathClass
+    from paquo.projects import QuPathProject
+
     cells = made_cells(count, with_nuclei=True)
+    started = time.perf_counter()
     shapes = zip(
         cells.outlines.shapes(), cells.nuclei.shapes(), cells.index.class_index, strict=True
     )
     values = np.stack(list(cells.measurements.values()), axis=1).tolist()
-    started = time.perf_counter()
-    from paquo.classes import QuPathPathClass
-    from paquo.projects import QuPathProject
-
     classes = [QuPathPathClass(name.rpartition(" ")[2]) for name in CLASSES]
     with QuPathProject(project_file, mode="r+") as project:
         hierarchy = project.images[0].hierarchy
@@ -144,7 +146,7 @@ def main() -> None:
             loop = float(measured(sys.executable, "-c", code).printed.split()[-1])
             assert qpcells.info(project.path).images[0].objects["cell"] == 100_000
             print(
-                f"100,000 cells through paquo, JVM start included: {ours:.2f} s; add_cell "
+                f"100,000 cells through paquo: {ours:.2f} s; add_cell "
                 f"{loop:.2f} s; {loop / ours:.2f} times as fast"
             )
 

@@ -191,3 +191,11 @@ def test_real_slides_that_cannot_be_analysed(tmp_path):
         Study(qpcells.new(tmp_path, slides, type="he").path).infer()
     assert "no pixel size" in failure.value.errors[0]
     assert "a fluorescence image" in failure.value.errors[1]
+
+
+def test_another_brightfield_stain_is_not_taken_for_he(study):
+    study.draw((0, 0, 99, 99))
+    with study.person() as edit:
+        edit.data.items[2].name.data = b"BRIGHTFIELD_OTHER"
+    with pytest.raises(qpcells.QpcellsError, match="pass --type"):
+        study.infer()

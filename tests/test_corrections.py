@@ -197,3 +197,16 @@ def test_only_the_last_few_snapshots_of_an_image_are_kept(study):
         study.undo()
     count = len(study.index())
     assert study.infer().images[0].replaced == count > 0
+
+
+def test_cells_outside_the_regions_stay_unless_a_shrunken_region_holds_them(study):
+    study.draw((0, 0, 360, 560), "Tumor")
+    study.draw((360, 0, 720, 560), "Stroma")
+    study.infer()
+    first = study.index()
+    with study.person() as edit:
+        edit.removed_annotations = {1}
+        edit.data.drawn[0][0].roi.get("y").data = np.array([0, 280, 280, 0], ">f4").tobytes()
+    study.infer()
+    x, y = first.xy_px.T
+    assert len(study.index()) == ((x > 360) | (y < 280)).sum() < len(first)

@@ -119,13 +119,6 @@ def test_nuclei_planted_far_from_the_origin_come_back_within_half_a_pixel(tmp_pa
             tile=(side, side),
             photometric="rgb",
             compression="zlib",
-            subifds=1,
-        )
-        tiff.write(
-            np.full((size[1] // 100, size[0] // 100, 3), 240, np.uint8),
-            photometric="rgb",
-            compression="zlib",
-            subfiletype=1,
         )
     study = Study(
         qpcells.new(

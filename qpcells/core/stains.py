@@ -31,6 +31,12 @@ class Stains:
             rows = np.vstack([rows, np.cross(rows[0], rows[1])])
         return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
+    @property
+    def usable(self) -> bool:
+        """Whether colours can be unmixed with it at all."""
+        with np.errstate(all="ignore"):
+            return bool(np.isfinite(self.matrix()).all() and min(self.background) > 0)
+
     def same_as(self, other: "Stains") -> bool:
         """Compare to within the digits that QuPath keeps when it saves."""
         if self == other:

@@ -126,7 +126,9 @@ def _split(text: str, separator: str, strict: bool = False) -> Iterable[list[str
 
 def _rows(lines: Iterable[list[str]]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        if any(cells := [unicodedata.normalize("NFC", cell).replace("\0", "").strip() for cell in line]):
+        if any(
+            cells := [unicodedata.normalize("NFC", cell).replace("\0", "").strip() for cell in line]
+        ):
             yield Row(number, cells)
 
 

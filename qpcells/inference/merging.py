@@ -48,14 +48,17 @@ def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool
 
     def redone(locator: Locator) -> np.ndarray:
         """Mark the ground on which this run has the last word."""
-        chosen = locator.in_any(scope.chosen)
-        ours_to_change = chosen & (locator.in_any(analysed) | locator.in_any(scope.excluded))
-        if not plan.selection.restricted:
-            ours_to_change |= ~chosen & ~locator.in_any(region for region, _ in scope.skipped)
-        return np.asarray(ours_to_change & ~locator.in_any(scope.reviewed))
+        covered = locator.in_any(analysed) | locator.in_any(scope.excluded)
+        return np.asarray(locator.in_any(scope.chosen) & covered & ~locator.in_any(scope.reviewed))
 
     status, here = compare(record.cells, now), Locator(now)
-    edit.removed_cells = redone(here) & (status.ours if fresh else status.untouched)
+    # Cells that a shrunken region still holds as children would go on counting under it.
+    chosen = {id(annotation) for annotation in scope.chosen}
+    stored_under = np.isin(
+        edit.data.parents(), [at for at, a in holders.items() if id(a) in chosen]
+    )
+    stranded = stored_under & ~here.in_any([*holders.values(), *scope.reviewed])
+    edit.removed_cells = (redone(here) | stranded) & (status.ours if fresh else status.untouched)
     deleted = record.deleted(status.present, holders.values())
     if fresh:
         deleted &= ~redone(Locator(record.cells))

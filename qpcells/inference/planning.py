@@ -1,9 +1,7 @@
 """Work out what `infer` will do with one image, and refuse what would go wrong."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 from shapely.geometry.base import BaseGeometry
 
@@ -15,8 +13,9 @@ from qpcells.core.stains import H_AND_E, H_DAB, Stains
 from qpcells.inference.scope import Scope, Selection
 from qpcells.models.store import Model, list_models
 from qpcells.projects.project import Project
+from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.record import current_record
-from qpcells.slides.overview import Overview, read_overview
+from qpcells.slides.overview import Looks
 from qpcells.slides.slide import Slide
 from qpcells.slides.tissue import find_tissue
 
@@ -77,16 +76,16 @@ def choose_pixel_size(
 
 
 def choose_type(
-    request: Request, stored: ImageType | None, seen: Description, overview: Callable[[], Overview]
+    request: Request, data: DataFile, seen: Description, looks: Looks
 ) -> tuple[ImageType | None, str]:
     """Return the image type, None if unsure, and where it came from."""
     if request.image_type:
         return request.image_type, "--type"
-    if stored:
-        return stored, "the project"
+    if data.type_constant != "UNSET":
+        return data.image_type, "the project"
     if not seen.is_colour:
         return ImageType.FLUORESCENCE, "its channels"
-    return overview().judge_type(), "its colours"
+    return looks.image_type(), "its colours"
 
 
 def choose_model(
@@ -94,13 +93,13 @@ def choose_model(
     image_type: ImageType | None,
     source: str,
     seen: Description,
-    overview: Callable[[], Overview],
+    looks: Looks,
 ) -> Model:
     model = request.model or next((m for m in list_models() if m.card.stain == image_type), None)
     if model is None and image_type is None:
         raise QpcellsError(
-            "Its colours do not show whether it is H&E or IHC. Set the image type in QuPath, "
-            "or pass --type he, ihc or fluorescence."
+            f"Going by {source}, it is not clearly H&E, IHC or fluorescence. Set the image type "
+            "in QuPath, or pass --type he, ihc or fluorescence."
         )
     if model is None:
         assert image_type
@@ -108,7 +107,7 @@ def choose_model(
             f"It is {image_type.label}, going by {source}, and no shipped model is made for that. "
             "Pass --model with one that is, or --type he if it is really H&E."
         )
-    if not seen.is_colour or image_type is ImageType.FLUORESCENCE or overview().looks_fluorescent():
+    if not seen.is_colour or image_type is ImageType.FLUORESCENCE or looks.fluorescent():
         what = (
             "a fluorescence image"
             if seen.is_colour
@@ -134,10 +133,10 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
     slide.use_pixel_size(size)
     seen, notes = slide.description, []
     plane = seen.default_plane
-    overview = cache(lambda: read_overview(slide, plane, request.workers))
+    looks = Looks(slide, request.workers)
 
-    image_type, type_source = choose_type(request, stored_type, seen, overview)
-    model = choose_model(request, image_type, type_source, seen, overview)
+    image_type, type_source = choose_type(request, data, seen, looks)
+    model = choose_model(request, image_type, type_source, seen, looks)
     trained_on = ImageType.parse(model.card.stain)
     if image_type not in (None, trained_on):
         notes.append(f"{model.card.name} learned from {trained_on.label}, so expect missed nuclei.")
@@ -146,12 +145,12 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
     if size.mean_um > _COARSE_PIXEL_UM:
         notes.append(f"At {size.mean_um:.2g} µm a pixel, small nuclei will be missed.")
 
-    if not stains or stored_type not in (None, image_type):
+    if not stains or stored_type not in (None, image_type) or not stains.usable:
         stains = H_DAB if image_type is ImageType.IHC else H_AND_E
 
     tissue = None
     if request.selection.needs_tissue(annotations, size):
-        outline = find_tissue(overview(), seen.width, seen.height)
+        outline = find_tissue(looks.overview, seen.width, seen.height)
         if outline.is_empty:
             notes.append("No tissue was found. Draw an annotation around what should be analysed.")
         else:

@@ -33,10 +33,16 @@ class ModelCard:
     network: dict[str, Any]
     tissue: str
     licence: str
-    thresholds: dict[str, float] = field(default_factory=dict)
+    thresholds: dict[str, float]
     training_data: list[dict[str, Any]] = field(default_factory=list)
     training: dict[str, Any] = field(default_factory=dict)
     validation: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        colours = [bytes(colour) for colour in self.classes.values()]
+        numbers = [self.pixel_size_um, *self.thresholds.values()]
+        if {len(colour) for colour in colours} != {3} or not all(0 < n < 100 for n in numbers):
+            raise ValueError("a model card needs classes with colours, a scale and thresholds")
 
 
 @dataclass(frozen=True)

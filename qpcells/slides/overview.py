@@ -13,11 +13,14 @@ from qpcells.core.images import ImageType
 from qpcells.core.objects import Plane
 from qpcells.core.pixels import Rgb
 from qpcells.core.stains import optical_density
-from qpcells.slides.slide import Slide
+from qpcells.slides.levels import best_level
+from qpcells.slides.slide import Scale, Slide
 
 _SOURCE_BLOCK_PX = 3072
 _MAX_PIXELS = 6e6
 _USUAL_GLASS = 245
+_COARSEST_UM = 8
+_WHOLE_UP_TO_PIXELS, _PATCHES, _PATCH_PX = 16e6, 7, 128
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,9 @@ def read_overview(slide: Slide, plane: Plane, workers: int = 1) -> Overview:
     seen = slide.description
     assert seen.pixel_size
     area_um2 = seen.width * seen.height * math.prod(seen.pixel_size)
-    wanted_um = max(min(math.sqrt(area_um2 / 5e5), 8), 2, math.sqrt(area_um2 / _MAX_PIXELS))
+    wanted_um = max(
+        min(math.sqrt(area_um2 / 5e5), _COARSEST_UM), 2, math.sqrt(area_um2 / _MAX_PIXELS)
+    )
     scale = slide.scale(wanted_um)
     width, height = (
         max(int(n / step), 1)
@@ -99,3 +104,50 @@ def read_overview(slide: Slide, plane: Plane, workers: int = 1) -> Overview:
             )
         )
     return Overview(rgb, scale.step_px, scale.step_px[0] * seen.pixel_size.width_um)
+
+
+def glance(slide: Slide, plane: Plane) -> Overview | None:
+    """Return scattered patches, which show the colours for less than a whole overview costs.
+
+    Returns None if the slide is small enough, or has a level coarse enough, to be read whole.
+    """
+    assert slide.description.pixel_size
+    pixel_um = slide.description.pixel_size.mean_um
+    level = best_level(slide.description.levels, _COARSEST_UM / pixel_um)
+    downsample, width, height = slide.description.levels[level]
+    if width * height < _WHOLE_UP_TO_PIXELS:
+        return None
+    scale = Scale((downsample, downsample), level)
+    xs, ys = (
+        np.linspace(0, side - _PATCH_PX, _PATCHES + 2)[1:-1].astype(int) for side in (width, height)
+    )
+    rows = [
+        np.hstack([slide.read(scale, plane, x, y, _PATCH_PX, _PATCH_PX) for x in xs]) for y in ys
+    ]
+    return Overview(np.vstack(rows), scale.step_px, downsample * pixel_um)
+
+
+class Looks:
+    """What a slide looks like, reading no more of it than each question needs."""
+
+    def __init__(self, slide: Slide, workers: int = 1) -> None:
+        self._slide, self._workers = slide, workers
+
+    @cached_property
+    def overview(self) -> Overview:
+        return read_overview(self._slide, self._slide.description.default_plane, self._workers)
+
+    @cached_property
+    def _glance(self) -> Overview:
+        return glance(self._slide, self._slide.description.default_plane) or self.overview
+
+    def fluorescent(self) -> bool:
+        return self._glance.looks_fluorescent() and self.overview.looks_fluorescent()
+
+    def image_type(self) -> ImageType | None:
+        # Patches can miss a small biopsy, or fall on one odd part of it.
+        return (
+            ImageType.HE
+            if self._glance.judge_type() is ImageType.HE
+            else self.overview.judge_type()
+        )

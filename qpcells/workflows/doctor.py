@@ -5,13 +5,11 @@ import shutil
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module, metadata
 
 from qpcells import __version__
 from qpcells.core.errors import QpcellsError
 from qpcells.models.store import list_models
-from qpcells.projects.backends import BackendChoice
 from qpcells.projects.paquo.session import JvmError, Session
 from qpcells.projects.project import PathLike, Project
 from qpcells.workflows.common import listed
@@ -22,7 +20,6 @@ _READERS = {
     "imagecodecs": "imagecodecs",
     "openslide-python": "openslide",
 }
-_LOW_DISK_BYTES = 1e9
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,10 @@ def doctor(
             _check("QuPath", lambda: _qupath(session)),
         ]
     if opened and findings[2].ok:
-        findings += _project_findings(opened, listed(slides))
+        # This needs the readers, whose absence has to be a finding and not a crash.
+        from qpcells.workflows.examining import examine
+
+        findings += [Finding(*finding) for finding in examine(opened, listed(slides))]
     return findings
 
 
@@ -106,56 +106,3 @@ def _qupath(session: Session) -> str:
         f"not found, so the builtin backend is used. To use yours through {paquo}, set "
         "PAQUO_QUPATH_DIR to its folder."
     )
-
-
-def _project_findings(project: Project, slides: list[PathLike]) -> list[Finding]:
-    from qpcells.core.images import ImageEntry
-    from qpcells.inference.planning import Request, choose_model, choose_pixel_size, choose_type
-    from qpcells.inference.scope import Selection
-    from qpcells.projects.saving import require_writable
-    from qpcells.slides.overview import read_overview
-    from qpcells.workflows.opening import open_image
-
-    finder, request = project.finder(slides), Request(Selection())
-
-    def folder() -> str:
-        require_writable(project.path)
-        project.classes()
-        if (free := shutil.disk_usage(project.folder).free) < _LOW_DISK_BYTES:
-            raise QpcellsError(
-                f"Its disk has only {free / 1e6:.0f} MB free. A million cells need about 2 GB."
-            )
-        return f"{project.path}; {len(project.images)} image(s); {free / 1e9:.0f} GB free"
-
-    def examine(image: ImageEntry) -> list[Finding]:
-        label, stored_type, findings = project.label(image), None, []
-        try:
-            require_writable(project.data_path(image))
-            with project.read(image) as data:
-                stored_type, _, _ = data.image_type, data.annotations, data.index
-        except QpcellsError as error:
-            findings.append(Finding(label, False, str(error)))
-        seen = ""
-        try:
-            with open_image(image, finder, choice) as slide:
-                seen = f"{slide.source}; {slide.description.width} x {slide.description.height} px"
-                size, source = choose_pixel_size(image, slide.description, None)
-                seen += f"; {size.mean_um:.4g} µm/px from {source}"
-                overview = cache(lambda: read_overview(slide, slide.description.default_plane))
-                image_type, source = choose_type(request, stored_type, slide.description, overview)
-                model = choose_model(request, image_type, source, slide.description, overview)
-                assert image_type
-                return [
-                    *findings,
-                    Finding(
-                        label, True, f"{seen}; {image_type.label} from {source}; {model.card.name}"
-                    ),
-                ]
-        except QpcellsError as error:
-            return [*findings, Finding(label, False, f"{seen}. {error}" if seen else str(error))]
-
-    with BackendChoice("auto", lambda _: None) as choice:
-        return [
-            _check("Project", folder),
-            *(finding for image in project.images for finding in examine(image)),
-        ]

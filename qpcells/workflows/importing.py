@@ -1,8 +1,10 @@
 """`qpcells import`."""
 
+import gc
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -72,7 +74,7 @@ def import_objects(
     with BackendChoice("builtin" if dry_run else backend, log.warning) as choice:
         change = Change(opened, "import", choice.backend)
         for path in (Path(file).expanduser() for file in listed(files)):
-            with failures.of():
+            with failures.of(), _no_garbage_collection():
                 for names, imported in read_file(path, types):
                     entry = target or _image_for(opened, names, path)
                     matrix = _placement(imported, entry, finder, scale, path)
@@ -88,6 +90,18 @@ def import_objects(
                         _add(change, entry, replace(imported, features=kept), path, dry_run)
                     )
     return failures.checked(result)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Python would search the millions of parsed lists for cycles again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _image_for(project: Project, names: Sequence[str], path: Path) -> ImageEntry:

@@ -72,7 +72,9 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
     miss2 = (x - x[:, own, None]).square_() + (y - y[:, own, None]).square_()
     votes = _pick(vote, voters) * miss2.div_(-2 * _VOTE_SIGMA_PX**2).clamp_(min=-30).exp_()
     total = votes.sum(dim=1)
-    centre_px = torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
+    centre_px = (
+        torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
+    )
     score = total / _FULL_VOTE
 
     kept = (score >= threshold).nonzero()[:, 0]
@@ -118,7 +120,9 @@ def _inside_a_rival(
     apart = _pick(centre_px, _pick(tested, row)) - _pick(centre_px, rival) - _pick(steps_px, step)
     dx, dy = apart.T.contiguous()
     ray = (torch.atan2(dy, dx) * (layout.RAYS / (2 * math.pi))).round().long() % layout.RAYS
-    log_ray = _pick(grid.flatten(), _pick(cells, rival) * grid.shape[1] + layout.LOG_RAYS.start + ray)
+    log_ray = _pick(
+        grid.flatten(), _pick(cells, rival) * grid.shape[1] + layout.LOG_RAYS.start + ray
+    )
     reach_px = _ray_lengths(log_ray).clamp_(min=_CLOSEST_PX)
     inside = torch.zeros(len(tested), dtype=torch.bool, device=grid.device)
     inside[row[dx.square() + dy.square() < reach_px.square()]] = True
