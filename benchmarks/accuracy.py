@@ -14,50 +14,69 @@ import qpcells
 from benchmarks.support import DATA
 from qpcells.core.cells import Cells
 from qpcells.core.raster import paint_labels
-from qpcells.evaluation.matching import match_points
-from qpcells.evaluation.metrics import Tally, panoptic_quality
+from qpcells.core.regions import SAME_NUCLEUS_UM
+from qpcells.datasets.labelled import TEST
+from qpcells.datasets.opening import read_dataset
+from qpcells.evaluation.scoring import Groups, Objects, count_region
+from qpcells.evaluation.summary import Region, summarise
+from qpcells.models.compact.layout import RAYS
 from qpcells.projects.project import Project
-from qpcells.training.datasets import labelled_images
 from qpcells.training.he_nuclei import CLASSES, MEANINGS, SOURCES
-from qpcells.training.validation import MATCH_RADIUS_UM
-
-SIX_CLASSES = ("lizard", "lizard-rare")
 
 
 def score(name: str, folder: Path, model: str, precision: str) -> str:
-    images = sorted(labelled_images(DATA / "he" / name, "test"), key=lambda i: i.pixel_size_um)
+    images = sorted(
+        (i for i in read_dataset(DATA / "he" / name) if i.split == TEST),
+        key=lambda i: i.pixel_size_um,
+    )
     for size, alike in groupby(images, lambda image: image.pixel_size_um):
-        qpcells.new(folder, [image.path for image in alike], type="he", pixel_size_um=size)
+        files = [DATA / "he" / name / TEST / f"{image.id}.jpg" for image in alike]
+        qpcells.new(folder, files, type="he", pixel_size_um=size)
     qpcells.infer(folder, model=model, precision=precision, backend="builtin")
-    project, classes = Project(folder), list(CLASSES)
-    tally, qualities = Tally(classes), []
+    project, classes, regions = Project(folder), list(CLASSES), []
+    used = {label for image in images for label in image.labels().names}
+    groups = Groups.of(
+        classes, {k: v for k, v in (MEANINGS | SOURCES[name].own_meanings).items() if k in used}
+    )
     for entry, image in zip(project.images, images, strict=True):
         with project.read(entry) as data:
-            index, batches = data.index, list(data.batches())
-        match = match_points(image.xy_px, index.xy_px, MATCH_RADIUS_UM / image.pixel_size_um)
-        true = [
-            classes.index(MEANINGS[label][0]) if name in SIX_CLASSES else -1
-            for label in image.labels
-        ]
-        tally.add(match, np.array(true, int), index.classes_among(classes))
-        if (instances := image.instances()) is not None:
-            rings = Cells.join(batches).outlines.vertices if batches else np.empty((0, 2))
-            qualities.append(
-                panoptic_quality(
-                    instances,
-                    paint_labels(rings.reshape(-1, 32, 2).astype(float), *instances.shape),
-                )
+            cells, labels, size = (
+                Cells.join(list(data.batches())),
+                image.labels(),
+                image.pixel_size_um,
             )
-    _, labelled, found = tally.detection
+        rings = cells.outlines.vertices.reshape(-1, RAYS, 2).astype(float)
+        painted = None if labels.instances is None else paint_labels(rings, *labels.instances.shape)
+        true = Objects(
+            labels.xy_px * size,
+            groups.labelled(labels.names),
+            labels.is_known(labels.xy_px),
+            labels.instances,
+        )
+        found = Objects(
+            cells.index.xy_px * size,
+            cells.index.classes_among(classes),
+            labels.is_known(cells.index.xy_px),
+            painted,
+        )
+        regions.append(
+            Region(
+                image.id, image.patient, {}, 1, count_region(true, found, groups, SAME_NUCLEUS_UM)
+            )
+        )
+    figures = summarise(regions, groups, [], {})
+    found, each = figures["detection"], figures["classes"].items()
     line = (
-        f"{name:13} {labelled:6} nuclei  detection F1 {tally.detection_f1:.4f}  count "
-        f"{found / labelled - 1:+.1%}"
+        f"{name:13} detection F1 {found['f1']:.4f}, count "
+        f"{found['recall'] / found['precision'] - 1:+.1%}"
     )
-    if qualities:
-        line += f"  PQ {np.nanmean(qualities):.4f}"
-    if name in SIX_CLASSES:
-        each = ", ".join(f"{c.rpartition(': ')[2]} {f1:.3f}" for c, f1 in tally.class_f1.items())
-        line += f"  mean class F1 {np.mean(list(tally.class_f1.values())):.4f} ({each})"
+    if figures["outlines"]:
+        line += f", PQ {figures['outlines']['pq']:.4f}"
+    if not np.isnan(figures["mean_class_f1"]):
+        by_class = ", ".join(
+            f"{c.rpartition(': ')[2]} {f['f1']:.3f}" for c, f in each if f["labels"]
+        )
+        line += f", mean class F1 {figures['mean_class_f1']:.4f} ({by_class})"
     return line
 
 

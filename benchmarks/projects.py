@@ -71,7 +71,7 @@ def seconds_to_write(project: Project, batches: list[Cells], backend: str) -> fl
         for cells in batches:
             edit.add_cells(cells, np.full(len(cells), ROOT))
         index = CellIndex.join(edit.added_cells)
-        edit.record = Record(index, np.zeros(len(index), np.int32), CellIndex.join([]))
+        edit.record = replace(Record.empty(), cells=index, groups=np.zeros(len(index), np.int32))
 
     with BackendChoice(backend, print) as choice:
         change = Change(project, "infer", choice.backend)

@@ -13,12 +13,17 @@ if TYPE_CHECKING:
     from qpcells.workflows.cells import cells
     from qpcells.workflows.demo import demo
     from qpcells.workflows.doctor import doctor
+    from qpcells.workflows.evaluate import evaluate
+    from qpcells.workflows.existing import classify, measure
+    from qpcells.workflows.export import export
     from qpcells.workflows.importing import import_objects
     from qpcells.workflows.infer import infer
     from qpcells.workflows.info import info
     from qpcells.workflows.metadata import metadata
     from qpcells.workflows.new import new
+    from qpcells.workflows.review import review
     from qpcells.workflows.scripts import scripts
+    from qpcells.workflows.train import train
     from qpcells.workflows.undo import undo
 
 __version__ = "0.1.0"
@@ -26,19 +31,30 @@ __all__ = [
     "PartlyFailedError",
     "QpcellsError",
     "cells",
+    "classify",
     "demo",
     "doctor",
+    "evaluate",
+    "export",
     "import_objects",
     "infer",
     "info",
     "list_models",
+    "measure",
     "metadata",
     "new",
+    "review",
     "scripts",
+    "train",
     "undo",
 ]
 
-_HOMES = {"import_objects": "workflows.importing", "list_models": "models.store"}
+_HOMES = {
+    "classify": "workflows.existing",
+    "measure": "workflows.existing",
+    "import_objects": "workflows.importing",
+    "list_models": "models.store",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session")
 def section():
-    """Synthetic H&E at 0.5 µm/px, and the centres of its nuclei."""
+    """Synthetic H&E at 0.5 µm/px, and the centres and kinds of its nuclei."""
     return render_section(720, 560, seed=3)
 
 

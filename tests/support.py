@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import shapely
@@ -19,6 +21,9 @@ import qpcells
 from qpcells.core.cells import CellIndex, Cells
 from qpcells.core.objects import ROOT, Annotation, Plane
 from qpcells.core.outlines import Outlines
+from qpcells.core.regions import REVIEWED_MEASUREMENT
+from qpcells.datasets.folder import FolderWriter
+from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.projects.builtin import BuiltinBackend
 from qpcells.projects.edit import Edit
 from qpcells.projects.project import Project
@@ -139,6 +144,19 @@ class Study:
         with self.person() as edit:
             edit.add_cells(cells, under_root(cells))
 
+    def click(self, xy, class_name="", image=0):
+        with self.person(image) as edit:
+            edit.add_annotation(Annotation(shapely.multipoints(np.array(xy, float)), class_name))
+
+    def mark_reviewed(self, wanted, image=0):
+        with self.person(image) as edit:
+            for position, annotation in enumerate(edit.data.annotations):
+                if wanted(annotation):
+                    edit.removed_annotations.add(position)
+                    edit.add_annotation(
+                        replace(annotation, parent=ROOT, measurements={REVIEWED_MEASUREMENT: 1})
+                    )
+
     def rewrite(self, change):
         """Alter the project file's JSON."""
         document = json.loads(self.path.read_bytes())
@@ -186,3 +204,34 @@ def write_scn(path, rgb, offset_px):
         description=xml,
         **options,
     )
+
+
+def ellipses(seed):
+    """Return synthetic H&E at 0.5 µm/px with 25 nuclei, their label image, and their classes."""
+    rng, instances, names = np.random.default_rng(seed), np.zeros((160, 160), np.uint16), []
+    for number, (x, y) in enumerate(
+        np.mgrid[20:160:30, 20:160:30].reshape(2, -1).T + rng.integers(-4, 5, (25, 2)), 1
+    ):
+        names.append(rng.choice(["Round", "Long"]).item())
+        axes = (5, 5) if names[-1] == "Round" else (9, 3)
+        cv2.ellipse(instances, (int(x), int(y)), axes, int(rng.integers(180)), 0, 360, number, -1)
+    rgb = np.where(instances[..., None], (70, 40, 130), (230, 170, 210)).astype(np.uint8)
+    return cv2.GaussianBlur(rgb, (0, 0), 0.7), instances, names
+
+
+def write_dataset(folder, patients=6, test=1, names=None):
+    """Write `ellipses` as a dataset folder, one field a patient, from two sites in turn."""
+    folder.mkdir()
+    writer = FolderWriter(folder)
+    for number in range(patients + test):
+        rgb, instances, classes = ellipses(number)
+        labels = Labels.of_instances(
+            instances, dict(enumerate(names(number, classes) if names else classes, 1))
+        )
+        split = "train" if number < patients else "test"
+        image = LabelledImage(
+            f"field-{number}", f"P{number}", 0.5, None, None, split, {"site": "AB"[number % 2]}
+        )
+        writer.add(image, rgb, labels)
+    writer.finish({})
+    return folder

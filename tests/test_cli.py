@@ -16,9 +16,11 @@ PACKAGE = Path(qpcells.__file__).parent
 LAYERS = [
     {"core"},
     {"projects", "slides", "models", "evaluation", "analysis", "reports"},
-    {"inference", "training"},
+    {"inference", "datasets"},
+    {"training"},
     {"workflows"},
     {"terminal"},
+    {"commands"},
     {"cli"},
 ]
 

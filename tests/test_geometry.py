@@ -66,7 +66,7 @@ def test_stain_means_undo_the_mixing():
     colour = 255 * 10 ** -(np.array([0.6, 0.3]) @ H_DAB.matrix()[:2])
     rgb = np.full((20, 20, 3), 255, np.uint8)
     rgb[4:16, 4:16] = colour.round()
-    means = measure_stains((10 + 5 * RAY_DIRECTIONS)[None], rgb, H_DAB)
+    means = measure_stains(10 + 5 * RAY_DIRECTIONS, np.array([0, RAYS]), rgb, H_DAB)
     assert {name: v[0] for name, v in means.items()} == pytest.approx(
         {"Hematoxylin: Mean": 0.6, "DAB: Mean": 0.3}, abs=0.01
     )

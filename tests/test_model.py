@@ -1,7 +1,5 @@
 import json
-from dataclasses import replace
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -14,13 +12,10 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets
 from qpcells.models.devices import choose_device
-from qpcells.models.store import open_model, save_model
-from qpcells.training import loop
-from qpcells.training.datasets import labelled_images, load_field, validation_patients
-from qpcells.training.sampling import Sampler, warp
-from qpcells.training.validation import validate
+from qpcells.models.resnet import PatchResNet, cut_patches
+from qpcells.models.store import open_model
 
-CLASSES, WIDTHS = ["round", "other"], (8, 16, 24, 32)
+WIDTHS = (8, 16, 24, 32)
 
 
 def test_folding_changes_nothing():
@@ -42,10 +37,25 @@ def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at():
     assert margin + core + 80 < seen.max() < margin + core + layout.MARGIN_PX
 
 
+def test_trimming_changes_no_cell_that_decoding_looks_at():
+    torch.manual_seed(0)
+    network, reach = CompactNetwork(1).double().folded(), 5
+    x = torch.randn(1, 3, 256, 272, dtype=torch.float64)
+
+    def looked_at(output, margin_px):
+        cells = slice(margin_px // 4 - reach, reach - margin_px // 4)
+        return output[..., cells, cells]
+
+    whole = looked_at(network(x), layout.MARGIN_PX)
+    assert (looked_at(network.on_tiles(x), layout.OUTPUT_MARGIN_PX) - whole).abs().max() < 1e-12
+
+
 def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
     xy = np.array([[110.3, 120.9], [119.5, 121.2], [150, 150], [140.7, 104.1]], np.float32)
     rays = np.repeat(np.array([[4.5], [4.5], [14], [6]], np.float32), layout.RAYS, axis=1)
-    targets = make_targets([xy], [rays], [np.eye(2, dtype=bool)[[0, 1, 0, 1]]], 256)
+    targets = make_targets(
+        [xy], [rays], [np.eye(2, dtype=bool)[[0, 1, 0, 1]]], np.ones((1, 64, 64), np.float32)
+    )
     grid = torch.zeros(64 * 64, layout.CLASS_LOGITS.start + 2)
     grid[:, layout.CENTRE] = torch.logit(targets.centre.flatten(), eps=1e-6)
     grid[targets.cell_index, 1:] = torch.cat(
@@ -53,7 +63,7 @@ def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
     )
     output = grid.T.reshape(-1, 64, 64)
     nuclei = decode(output, 0.3)
-    outlines = nuclei.outline_px + nuclei.cell_px[:, None] + layout.MARGIN_PX
+    outlines = nuclei.outline_px + nuclei.cell_px[:, None] + layout.OUTPUT_MARGIN_PX
     match = match_points(xy, outlines.mean(axis=1), 0.05)
     assert match.pairs == match.predictions == 4
     assert nuclei.class_probabilities.argmax(axis=1)[match.prediction_index].tolist() == [
@@ -71,7 +81,9 @@ def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
 
 def test_clicks_and_coarse_labels_teach_only_what_they_know():
     xy, rays = np.array([[16, 16]], np.float32), np.full((1, layout.RAYS), np.nan, np.float32)
-    targets = make_targets([xy], [rays], [np.array([[True, True, False]])], 32)
+    targets = make_targets(
+        [xy], [rays], [np.array([[True, True, False]])], np.ones((1, 8, 8), np.float32)
+    )
     output = torch.zeros(1, layout.CLASS_LOGITS.start + 3, 8, 8, requires_grad=True)
     sum(compact_losses(output, targets, torch.ones(3)).values()).backward()
     assert not output.grad[:, layout.LOG_RAYS].any()
@@ -79,98 +91,33 @@ def test_clicks_and_coarse_labels_teach_only_what_they_know():
     assert first == second < 0 < excluded
 
 
-@pytest.fixture(scope="module")
-def fields(tmp_path_factory):
-    """A dataset folder of synthetic dark ellipses at 0.25 µm/px."""
-    folder, rng = tmp_path_factory.mktemp("dataset"), np.random.default_rng(0)
-    (folder / "train").mkdir()
-    for name in "abcd":
-        instances, rows = np.zeros((400, 400), np.uint16), ["id,x,y,class"]
-        for number, (x, y) in enumerate(
-            np.mgrid[40:400:53, 40:400:53].reshape(2, -1).T + rng.integers(-9, 9, (49, 2)), 1
-        ):
-            axes = (11, 11) if number % 2 else (17, 8)
-            cv2.ellipse(
-                instances, (int(x), int(y)), axes, int(rng.integers(180)), 0, 360, number, -1
-            )
-            rows.append(f"{number},{x},{y},{'round' if number % 2 else 'other'}")
-        cv2.imwrite(
-            str(folder / f"train/{name}.jpg"),
-            np.where(instances[..., None], (130, 40, 70), (210, 170, 230)).astype(np.uint8),
-        )
-        cv2.imwrite(str(folder / f"train/{name}.inst.png"), instances)
-        (folder / f"train/{name}.csv").write_text("\n".join(rows))
-    listed = [f"{name},train,patient-{ord(name) // 2},0.25" for name in "abcd"]
-    (folder / "manifest.csv").write_text(
-        "\n".join(["id,split,patient_or_slide,um_per_px", *listed, "z,test,z,0.25"])
+def test_lone_labels_teach_only_their_class():
+    xy, rays = np.array([[16, 16]], np.float32), np.full((1, layout.RAYS), 5, np.float32)
+    targets = make_targets(
+        [xy], [rays], [np.array([[True, False]])], np.zeros((1, 8, 8), np.float32)
     )
-    meanings = {name: [name] for name in CLASSES}
-    return [load_field(image, 0.5, CLASSES, meanings) for image in labelled_images(folder, "train")]
+    output = torch.zeros(1, layout.CLASS_LOGITS.start + 2, 8, 8, requires_grad=True)
+    sum(compact_losses(output, targets, torch.ones(2)).values()).backward()
+    assert output.grad.abs().sum(dim=(0, 2, 3)).nonzero()[:, 0].tolist() == [35, 36]
 
 
-def test_validation_takes_whole_patients(fields):
-    assert len(validation_patients([field.source for field in fields], 0.1)) == 1
-
-
-def test_labels_follow_the_pixels_through_a_warp(fields):
-    crop = warp(fields[0], np.array([100, 100]), np.array([[0.9, 0.5], [0.6, -1.0]]), 96)
-    y, x = np.indices((96, 96)) + 0.5
-    darkness = (170 - crop.rgb[..., 1].astype(float)) / 130
-    checked = 0
-    for (cx, cy), rays in zip(crop.xy_px, crop.rays_px, strict=True):
-        if min(cx, cy) > 15 and max(cx, cy) < 81:
-            mass = darkness * (np.hypot(x - cx, y - cy) < rays.max() + 2)
-            assert [(mass * x).sum(), (mass * y).sum()] / mass.sum() == pytest.approx(
-                [cx, cy], abs=0.2
-            )
-            assert mass.sum() == pytest.approx(np.pi * (rays**2).mean(), rel=0.08)
-            checked += 1
-    assert checked >= 3
-
-
-def trained(fields, steps, checkpoint):
-    torch.manual_seed(0)
-    network = CompactNetwork(2, WIDTHS)
-    loop.fit(
-        network,
-        Sampler([(1, fields[:3])], 64),
-        loop.Schedule(steps, 8, rate=0.04),
-        choose_device("cpu", "fp32"),
-        checkpoint,
+def test_the_resnet_has_the_papers_shape_and_norm():
+    network = PatchResNet(14)
+    assert (len(list(network.parameters())), sum(p.numel() for p in network.parameters())) == (
+        22,
+        11_174_094,
     )
-    return network
+    assert network(torch.rand(2, 41, 41, 3)).shape == (2, 14)
+    x = torch.randn(2, 3, 4, 5, dtype=torch.float64, requires_grad=True)
+    assert torch.allclose(network.bn1(x), torch.nn.functional.instance_norm(x))
+    assert torch.autograd.gradcheck(network.bn1, x)
 
 
-def test_a_network_learns_and_is_saved(fields, tmp_path):
-    network = trained(fields, 220, tmp_path / "checkpoint")
-    card = replace(
-        open_model("he-nuclei").card,
-        classes={name: [1, 2, 3] for name in CLASSES},
-        network={"widths": list(WIDTHS)},
-    )
-    save_model(tmp_path / "m.safetensors", card, network)
-    model = open_model(tmp_path / "m.safetensors")
-    _, scores = validate(
-        model.network(), {"held out": fields[3:]}, CLASSES, 0.5, choose_device("cpu", "fp32")
-    )
-    assert model.card == card
-    assert scores["held out"]["detection F1"] > 0.95
-    assert scores["held out"]["PQ"] > 0.6
-
-
-def test_training_resumes_exactly(fields, tmp_path, monkeypatch):
-    straight, batch = trained(fields, 6, tmp_path / "a"), Sampler.batch
-    with monkeypatch.context() as patch:
-        patch.setattr(loop, "_CHECKPOINT_EVERY_S", 0)
-        patch.setattr(
-            Sampler,
-            "batch",
-            lambda self, step, crops: batch(self, step, crops) if step < 3 else 1 / 0,
-        )
-        with pytest.raises(ZeroDivisionError):
-            trained(fields, 6, tmp_path / "b")
-    assert torch.load(tmp_path / "b")["step"] == 3
-    assert torch.equal(trained(fields, 6, tmp_path / "b").head.weight, straight.head.weight)
+def test_a_patch_is_centred_on_its_point():
+    rgb = np.zeros((50, 60, 3), np.uint8)
+    rgb[7, 33] = 9
+    (patch,) = cut_patches(rgb, np.array([[33.6, 7.2]]))
+    assert (patch[20, 20, 0], patch[12, 0, 0], patch[13, 0, 0]) == (9, 255, 0)
 
 
 def test_the_shipped_card_lists_its_classes_data_and_licence():

@@ -1,6 +1,7 @@
 """Shape and stain measurements, with QuPath's names and definitions."""
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from qpcells.core.compiled import compiled
@@ -23,46 +24,73 @@ Floats = NDArray[np.float64]
 
 
 def measure_shapes(outlines: Outlines, pixel_size: PixelSize) -> dict[str, NDArray[np.float32]]:
-    """Measure simple rings. As in QuPath, the diameters are of the enclosing circle and strip."""
+    """Give NaN to what has no area. Diameters are of the enclosing circle and strip."""
     values = _shapes(outlines.vertices * np.array(pixel_size), outlines.offsets)
+    for row, shape in outlines.irregular.items():
+        if shape.area:
+            shape = shapely.transform(shape, lambda xy: xy * pixel_size)
+            hull = shapely.get_coordinates(shape.convex_hull)[:-1]
+            values[row] = _shapes(hull, np.array([0, len(hull)]))[0]
+            # QuPath takes circularity from the outer ring, and has none for several parts.
+            outer = shapely.Polygon(shape.exterior) if isinstance(shape, shapely.Polygon) else None
+            circularity = 4 * np.pi * outer.area / outer.length**2 if outer else np.nan
+            values[row, :4] = shape.area, shape.length, circularity, shape.area / values[row, 0]
+    values[~np.isfinite(values)] = np.nan
     return dict(zip(SHAPE_NAMES, values.astype(np.float32).T, strict=True))
 
 
-def measure_stains(rings: Floats, rgb: Rgb, stains: Stains) -> dict[str, NDArray[np.float32]]:
-    """Return each stain's mean optical density inside (N, V, 2) rings, in the picture's pixels."""
+def measure_stains(
+    vertices: Floats,
+    offsets: NDArray[np.int64],
+    rgb: Rgb,
+    stains: Stains,
+    parts: tuple[NDArray, NDArray, int] | None = None,
+) -> dict[str, NDArray[np.float32]]:
+    """Return each stain's mean optical density inside rings, given in the picture's pixels.
+
+    `parts` joins rings into objects: each ring's object, its sign (-1 for a hole), and how many
+    objects there are.
+    """
     tables = np.stack([optical_density(level) for level in stains.background])
+    sums = _density_sums(vertices, offsets, rgb, tables)
+    if parts:
+        sums = np.column_stack(
+            [np.bincount(parts[0], column * parts[1], parts[2]) for column in sums.T]
+        )
     # Unmixing is linear, so it can follow the averaging.
-    amounts = _mean_densities(rings, rgb, tables) @ np.linalg.pinv(stains.matrix())
+    amounts = (
+        sums[:, :3]
+        / np.where(sums[:, 3:] > 0, sums[:, 3:], np.nan)
+        @ np.linalg.pinv(stains.matrix())
+    )
     named = zip(stains.names, amounts.astype(np.float32).T, strict=False)
     return {f"{name}: Mean": values for name, values in named if name != "Residual"}
 
 
 @compiled
-def _mean_densities(rings: Floats, rgb: Rgb, tables: Floats) -> Floats:
-    means = np.full((len(rings), 3), np.nan)
-    for index in range(len(rings)):
-        red = green = blue = 0.0
-        count = 0
-        for row, first, end in covered_runs(rings[index], rgb.shape[0], rgb.shape[1]):
+def _density_sums(vertices: Floats, offsets: NDArray[np.int64], rgb: Rgb, tables: Floats) -> Floats:
+    """Return each ring's summed red, green and blue density, and its number of pixels."""
+    sums = np.zeros((len(offsets) - 1, 4))
+    for index in range(len(sums)):
+        red = green = blue = count = 0.0
+        ring = vertices[offsets[index] : offsets[index + 1]]
+        for row, first, end in covered_runs(ring, rgb.shape[0], rgb.shape[1]):
             count += end - first
             for column in range(first, end):
                 red += tables[0, rgb[row, column, 0]]
                 green += tables[1, rgb[row, column, 1]]
                 blue += tables[2, rgb[row, column, 2]]
-        if count:
-            means[index, 0], means[index, 1], means[index, 2] = (
-                red / count,
-                green / count,
-                blue / count,
-            )
-    return means
+        sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3] = red, green, blue, count
+    return sums
 
 
 @compiled
 def _shapes(vertices: Floats, offsets: NDArray[np.int64]) -> Floats:
-    values = np.empty((len(offsets) - 1, 6))
+    values = np.full((len(offsets) - 1, 6), np.nan)
     for index in range(len(values)):
         ring = vertices[offsets[index] : offsets[index + 1]]
+        if len(ring) < 3:
+            continue
         hull = _convex_hull(ring)
         area, length = _area_and_length(ring)
         values[index, 0], values[index, 1] = area, length

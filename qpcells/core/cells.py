@@ -13,6 +13,7 @@ from qpcells.core.outlines import Outlines
 
 KINDS = ("detection", "cell", "tile")
 DETECTION, CELL, TILE = range(3)
+CONFIDENCE, DETECTION_SCORE = "Confidence", "Detection score"
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,10 @@ class Cells:
 
     @classmethod
     def join(cls, parts: Sequence["Cells"]) -> "Cells":
-        if len(parts) == 1:
-            return parts[0]
+        if len(parts) < 2:
+            return (
+                parts[0] if parts else cls(CellIndex.join([]), Outlines.none(0), Outlines.none(0))
+            )
         columns = dict.fromkeys(name for part in parts for name in part.measurements)
         firsts = np.cumsum([0, *map(len, parts)]).tolist()
         return cls(

@@ -73,6 +73,24 @@ class Outlines:
         irregular = {new: self.irregular[old] for new, old in kept if old in self.irregular}
         return Outlines(raw.view(np.float32).reshape(-1, 2), offsets_of(corners), irregular)
 
+    def rings(self) -> tuple["Outlines", NDArray[np.intp], NDArray[np.int_]]:
+        """Return every ring by itself, the row that each belongs to, and 1, or -1 for a hole."""
+        rows = np.flatnonzero(self.corners >= 3)
+        parts, owners = shapely.get_parts(
+            np.array(list(self.irregular.values()), object), return_index=True
+        )
+        rings, part = shapely.get_rings(parts, return_index=True)
+        others = Outlines(
+            shapely.get_coordinates(rings).astype(np.float32),
+            offsets_of(shapely.get_num_coordinates(rings)),
+        )
+        signs = np.append(np.ones(len(rows), int), np.where(np.diff(part, prepend=-1) == 0, -1, 1))
+        return (
+            Outlines.join([self.take(rows), others]),
+            np.append(rows, np.array(list(self.irregular), int)[owners[part]]),
+            signs,
+        )
+
     def centroids(self) -> NDArray[np.float64]:
         """Return each outline's centre of area, or NaN where there is no outline."""
         centroids = _centroids(self.vertices, self.offsets)

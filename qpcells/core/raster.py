@@ -1,9 +1,11 @@
 """Which pixels a polygon covers: those whose centre lies inside it."""
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from qpcells.core.compiled import compiled
+from qpcells.core.ragged import offsets_of
 
 
 @compiled
@@ -47,4 +49,32 @@ def paint_labels(outlines: NDArray[np.float64], height: int, width: int) -> NDAr
                 distance = (column - x) ** 2 + (row - y) ** 2
                 if distance < nearest[row, column]:
                     labels[row, column], nearest[row, column] = index + 1, distance
+    return labels
+
+
+def paint_shapes(shapes: NDArray[np.object_], height: int, width: int) -> NDArray[np.int32]:
+    """Draw geometries, holes and all, as labels 1..N. A shared pixel goes to the smaller one."""
+    parts, owners = shapely.get_parts(shapes, return_index=True)
+    order = np.argsort(-shapely.area(parts), kind="stable")
+    rings, part_rows = shapely.get_rings(parts[order], return_index=True)
+    offsets = offsets_of(shapely.get_num_coordinates(rings))
+    is_hole = np.diff(part_rows, prepend=-1) == 0
+    numbers = np.where(is_hole, 0, owners[order][part_rows] + 1)
+    return _paint_rings(shapely.get_coordinates(rings), offsets, numbers, height, width)
+
+
+@compiled
+def _paint_rings(
+    vertices: NDArray[np.float64],
+    offsets: NDArray[np.int64],
+    numbers: NDArray[np.int64],
+    height: int,
+    width: int,
+) -> NDArray[np.int32]:
+    labels = np.zeros((height, width), np.int32)
+    for index in range(len(numbers)):
+        for row, first, end in covered_runs(
+            vertices[offsets[index] : offsets[index + 1]], height, width
+        ):
+            labels[row, first:end] = numbers[index]
     return labels

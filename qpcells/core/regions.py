@@ -14,6 +14,7 @@ from qpcells.core.images import PixelSize
 from qpcells.core.objects import ROOT, Annotation
 
 TISSUE_CLASS = "Tissue"
+UNCERTAIN_FIELD, RANDOM_FIELD = "Review: Uncertain", "Review: Random"
 REVIEWED_MEASUREMENT = "qpcells: Reviewed"
 LARGEST_CELL_UM = 30
 SAME_NUCLEUS_UM = 3
@@ -28,13 +29,22 @@ class Role(Enum):
     LABEL = auto()
     """A point, a line, or an outline no larger than a cell."""
     MISSING_CORE = auto()
+    FIELD = auto()
+    """One that `review` placed. It never chooses what is analysed."""
+
+
+def class_words(annotation: Annotation) -> set[str]:
+    """Return the names of its class, in lower case and without a star."""
+    return {part.casefold().rstrip("*") for part in class_parts(annotation.class_name)}
 
 
 def role_of(annotation: Annotation, pixel_size: PixelSize) -> Role:
-    names = {part.casefold().rstrip("*") for part in class_parts(annotation.class_name)}
+    names = class_words(annotation)
     area_um2 = annotation.shape.area * pixel_size.width_um * pixel_size.height_um
     if annotation.is_core:
         return Role.MISSING_CORE if annotation.missing else Role.REGION
+    if has_class(annotation, UNCERTAIN_FIELD) or has_class(annotation, RANDOM_FIELD):
+        return Role.FIELD
     if area_um2 and names & {"ignore", "artifact", "artefact"}:
         return Role.EXCLUDED
     if area_um2 <= math.pi * (LARGEST_CELL_UM / 2) ** 2:

@@ -94,6 +94,11 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(_FORMULA_START) else cell
 
 
+def from_text(cell: str) -> str:
+    """Undo `as_text`."""
+    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_START) else cell
+
+
 def read_table(path: Path, is_first_row: Callable[[list[str]], bool], wanted: str) -> Table:
     """Read a CSV, TSV or Excel table from the first row that `is_first_row` accepts.
 

@@ -11,31 +11,39 @@ import torch
 from qpcells.core.errors import QpcellsError
 from qpcells.core.pixels import Rgb
 from qpcells.models.compact.decoding import Nuclei, decode
-from qpcells.models.compact.network import normalise
+from qpcells.models.compact.network import CompactNetwork, normalise
 from qpcells.models.devices import Device
 from qpcells.models.store import Model
 
 GPU_BATCH = 8
 
 
+@contextmanager
+def one_thread_each() -> Iterator[None]:
+    """Keep PyTorch from starting threads of its own beneath ours."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 class Detector:
     """On a CPU each thread runs the network by itself on one core, which wastes none on waiting."""
 
-    def __init__(self, model: Model, device: Device) -> None:
-        self.device = device
-        self._threshold = model.card.thresholds["detection"]
-        self._network = model.network().folded().to(device.where, device.dtype)
+    def __init__(self, model: Model, device: Device, threshold: float | None = None) -> None:
+        self.device, network = device, model.network()
+        assert isinstance(network, CompactNetwork)
+        self._threshold = threshold or model.card.thresholds["detection"]
+        self._network = network.folded().to(device.where, device.dtype)
         self._network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Threads started inside this block may call `detect`."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with one_thread_each():
             yield
-        finally:
-            torch.set_num_threads(threads)
 
     def detect(self, rgb: Rgb) -> Nuclei:
         """Find the nuclei in the core of a tile that includes its margin."""
@@ -45,7 +53,7 @@ class Detector:
         try:
             with torch.inference_mode():
                 on_device = rgb.to(self.device.where, non_blocking=rgb.is_pinned())
-                outputs = self._network(normalise(on_device, self.device.dtype))
+                outputs = self._network.on_tiles(normalise(on_device, self.device.dtype))
                 return [decode(output, self._threshold) for output in outputs]
         except torch.OutOfMemoryError as error:
             raise QpcellsError(

@@ -84,6 +84,7 @@ def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool
         cells=CellIndex.join([carried, found.take(new)]),
         groups=np.concatenate([Locator(carried).innermost(holders), parents[new]]),
         withheld=CellIndex.join([earlier, found.take(inside & frozen)]),
+        classified=record.classified,
     )
     edit.image_type = plan.image_type if edit.data.type_constant == "UNSET" else None
     by_a_person = (

@@ -120,14 +120,16 @@ def choose_model(
     return model
 
 
+def choose_stains(data: DataFile, image_type: ImageType | None) -> Stains:
+    """Take the image's own stain vectors, unless they are for another type."""
+    if data.stains and data.stains.usable and data.image_type in (None, image_type):
+        return data.stains
+    return H_DAB if image_type is ImageType.IHC else H_AND_E
+
+
 def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Request) -> ImagePlan:
     with project.read(image) as data:
-        annotations, cells, stored_type, stains = (
-            list(data.annotations),
-            data.index,
-            data.image_type,
-            data.stains,
-        )
+        annotations, cells = list(data.annotations), data.index
     record = current_record(project, image, cells)
     size, size_source = choose_pixel_size(image, slide.description, request.pixel_size)
     slide.use_pixel_size(size)
@@ -144,9 +146,6 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
         notes.append(f"--pixel-size was not used, since {size_source} has one.")
     if size.mean_um > _COARSE_PIXEL_UM:
         notes.append(f"At {size.mean_um:.2g} µm a pixel, small nuclei will be missed.")
-
-    if not stains or stored_type not in (None, image_type) or not stains.usable:
-        stains = H_DAB if image_type is ImageType.IHC else H_AND_E
 
     tissue = None
     if request.selection.needs_tissue(annotations, size):
@@ -177,7 +176,7 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
         image_type=image_type,
         type_source=type_source,
         model=model,
-        stains=stains,
+        stains=choose_stains(data, image_type),
         selection=request.selection,
         tissue=tissue,
         regions=len(scope.chosen) + len(scope.skipped),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from qpcells.analysis.measurements import measure_shapes, measure_stains
-from qpcells.core.cells import CellIndex, Cells
+from qpcells.core.cells import CONFIDENCE, DETECTION_SCORE, CellIndex, Cells
 from qpcells.core.outlines import Outlines
 from qpcells.core.stains import Stains
 from qpcells.inference.tiling import Tile
@@ -68,9 +68,9 @@ class Scanner:
             Outlines.none(len(outlines)),
             {
                 **measure_shapes(outlines, self.slide.description.pixel_size),
-                **measure_stains(in_tile, rgb, self.stains),
-                "Confidence": nuclei.class_probabilities.max(axis=1),
-                "Detection score": nuclei.score,
+                **measure_stains(in_tile.reshape(-1, 2), outlines.offsets, rgb, self.stains),
+                CONFIDENCE: nuclei.class_probabilities.max(axis=1),
+                DETECTION_SCORE: nuclei.score,
             },
         )
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
+from qpcells.core.cells import CellIndex
 from qpcells.core.objects import Plane
 from qpcells.models.compact.layout import MARGIN_PX
 from qpcells.slides.slide import Scale
@@ -14,6 +16,7 @@ from qpcells.slides.slide import Scale
 TILE_GRID_PX = 64
 """A multiple of the network's alignment. Coarser means fewer tile shapes to compile kernels for."""
 
+_AROUND_PX = 1024
 _REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
 
 
@@ -29,7 +32,9 @@ class Tile(NamedTuple):
 
 def default_tile_px(bytes_per_value: int, workers: int) -> int:
     """Larger tiles waste less on margins, until their activations outgrow the allocator's pools."""
-    return 1536 if bytes_per_value == 2 and workers <= 8 else 1024
+    if workers > 8:
+        return 1024
+    return 1536 if bytes_per_value == 2 else 1152
 
 
 def cover(
@@ -51,6 +56,25 @@ def cover(
                 continue
             for x0, y0, x1, y1 in _boxes(part) if trim else [(x, y, x + tile_px, y + tile_px)]:
                 yield Tile(plane, x0, y0, x1 - x0, y1 - y0)
+
+
+def tiles_around(
+    cells: CellIndex, scale: Scale, trim: bool = True
+) -> Iterator[tuple[Tile, NDArray[np.intp]]]:
+    """Yield the tiles that hold cells, row by row, each with the rows of its cells."""
+    xy = cells.xy_px / scale.step_px
+    keys = np.column_stack([cells.planes, xy[:, ::-1] // _AROUND_PX]).astype(np.int64)
+    order = np.lexsort(keys.T[::-1])
+    cuts = np.flatnonzero(np.diff(keys[order], axis=0).any(axis=1)) + 1
+    for rows in np.split(order, cuts) if len(order) else ():
+        z, t, y, x = keys[rows[0]].tolist()
+        whole = (x * _AROUND_PX, y * _AROUND_PX, (x + 1) * _AROUND_PX, (y + 1) * _AROUND_PX)
+        x0, y0, x1, y1 = (
+            _snapped(shapely.box(*xy[rows].min(axis=0), *xy[rows].max(axis=0) + 1e-6))
+            if trim
+            else whole
+        )
+        yield Tile(Plane(z, t), x0, y0, x1 - x0, y1 - y0), rows
 
 
 def _snapped(shape: BaseGeometry) -> tuple[int, int, int, int]:

@@ -10,11 +10,13 @@ from safetensors import SafetensorError, safe_open
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import write_whole
+from qpcells.core.objects import Colour
 
 if TYPE_CHECKING:
-    from qpcells.models.compact.network import CompactNetwork
+    from torch import nn
 
 FORMAT_VERSION = 1
+MODEL_SUFFIX = ".safetensors"
 SHIPPED_FOLDER = Path(__file__).with_name("weights")
 _METADATA_KEY = "qpcells"
 
@@ -38,11 +40,17 @@ class ModelCard:
     training: dict[str, Any] = field(default_factory=dict)
     validation: dict[str, dict[str, float]] = field(default_factory=dict)
 
+    @property
+    def colours(self) -> dict[str, Colour]:
+        return {name: (red, green, blue) for name, (red, green, blue) in self.classes.items()}
+
     def __post_init__(self) -> None:
         colours = [bytes(colour) for colour in self.classes.values()]
         numbers = [self.pixel_size_um, *self.thresholds.values()]
         if {len(colour) for colour in colours} != {3} or not all(0 < n < 100 for n in numbers):
             raise ValueError("a model card needs classes with colours, a scale and thresholds")
+        if self.recipe == "compact" and "detection" not in self.thresholds:
+            raise ValueError("a detector needs a threshold")
 
 
 @dataclass(frozen=True)
@@ -52,14 +60,21 @@ class Model:
     path: Path
     card: ModelCard
 
-    def network(self) -> "CompactNetwork":
+    @property
+    def finds_cells(self) -> bool:
+        """The other models only classify cells that were found already."""
+        return self.card.recipe == "compact"
+
+    def network(self) -> "nn.Module":
         """Load the weights into a network, unfolded."""
         from safetensors.torch import load_file
 
         from qpcells.models.compact.network import CompactNetwork
+        from qpcells.models.resnet import PatchResNet
 
         try:
-            network = CompactNetwork(len(self.card.classes), **self.card.network)
+            kind = CompactNetwork if self.finds_cells else PatchResNet
+            network = kind(len(self.card.classes), **self.card.network)
             network.load_state_dict(load_file(self.path))
         except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
             raise _damaged(self.path, "its weights do not fit its network") from error
@@ -79,13 +94,15 @@ def list_models(name_or_path: str | os.PathLike[str] | None = None) -> list[Mode
     """Return the models that come with qpcells, or just the one that is named."""
     if name_or_path:
         return [open_model(name_or_path)]
-    return [open_model(path) for path in sorted(SHIPPED_FOLDER.glob("*.safetensors"))]
+    return [open_model(path) for path in sorted(SHIPPED_FOLDER.glob(f"*{MODEL_SUFFIX}"))]
 
 
 def open_model(name_or_path: str | os.PathLike[str]) -> Model:
     """Open a shipped model by its name, or a model file."""
-    shipped = {path.stem: path for path in SHIPPED_FOLDER.glob("*.safetensors")}
+    shipped = {path.stem: path for path in SHIPPED_FOLDER.glob(f"*{MODEL_SUFFIX}")}
     path = shipped.get(str(name_or_path).lower(), Path(name_or_path))
+    if not path.is_file() and not path.suffix and path.name:
+        path = path.with_suffix(MODEL_SUFFIX)
     if not path.is_file():
         raise QpcellsError(
             f"There is no model '{name_or_path}'. "
@@ -103,7 +120,7 @@ def open_model(name_or_path: str | os.PathLike[str]) -> Model:
         raise _damaged(path, "it has no readable model card") from error
 
 
-def save_model(path: Path, card: ModelCard, network: "CompactNetwork") -> None:
+def save_model(path: Path, card: ModelCard, network: "nn.Module") -> None:
     """Write a model file, with kernels in half precision."""
     from safetensors.torch import save
 

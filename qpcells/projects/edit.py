@@ -51,7 +51,7 @@ class Edit:
         self.added_cells: list[CellIndex] = []
         self.additions: dict[int, list[Any]] = defaultdict(list)
         """Serialised children, by the position of the annotation in `data` that gains them."""
-        self._builder, self._scratch = ObjectBuilder(colours), scratch
+        self.builder, self._scratch = ObjectBuilder(colours), scratch
         self._new_holders: list[PathObject] = []
 
     def __bool__(self) -> bool:
@@ -61,7 +61,7 @@ class Edit:
     def add_annotation(self, annotation: Annotation) -> int:
         """Add an annotation; return the position by which it can be given children."""
         annotation = replace(annotation, id=annotation.id or uuid.uuid4())
-        node = self._builder.annotation(annotation)
+        node = self.builder.annotation(annotation)
         self._attach(annotation.parent, node)
         self._new_holders.append(PathObject(node))
         self.added_annotations.append(annotation)
@@ -72,14 +72,19 @@ class Edit:
         self.added_cells.append(cells.index)
         special = sorted({*cells.outlines.irregular, *cells.nuclei.irregular, *cells.names})
         for row in special:
-            self._attach(int(parents[row]), self._builder.cell(cells, row))
+            self._attach(int(parents[row]), self.builder.cell(cells, row))
         if special:
             plain = np.delete(np.arange(len(cells)), special)
             cells, parents = cells.take(plain), parents[plain]
         if len(cells):
-            records, rows = self._builder.pack(cells, self._scratch)
+            records, rows = self.builder.pack(cells, self._scratch)
             for parent in np.unique(parents):
                 self._attach(int(parent), records[parents[rows] == parent])
+
+    def add_node(self, node: Any, parent: int, index: CellIndex) -> None:
+        """Add one detection that is serialised already; `index` describes it."""
+        self.added_cells.append(index)
+        self._attach(parent, node)
 
     def copy_cells(
         self, source: DataFile, rows: NDArray[np.bool_], parents: NDArray[np.integer]

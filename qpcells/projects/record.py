@@ -1,7 +1,7 @@
 """The record of our cells in an image, which tells them from what a person did."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -62,10 +62,18 @@ class Record:
     """Cells that were stored under one annotation share a number."""
     withheld: CellIndex
     """The latest predictions inside reviewed regions, which were not written."""
+    classified: CellIndex
+    """Other tools' cells, with the classes that `classify` gave them."""
 
     @classmethod
     def empty(cls) -> "Record":
-        return cls(CellIndex.join([]), np.empty(0, np.int32), CellIndex.join([]))
+        return cls(
+            CellIndex.join([]), np.empty(0, np.int32), CellIndex.join([]), CellIndex.join([])
+        )
+
+    def corrected(self, now: CellIndex) -> Mask:
+        """Mark the image's cells that a person changed after we found or classified them."""
+        return compare(self.cells, now).changed | compare(self.classified, now).changed
 
     def deleted(self, present: Mask, regions: Iterable[Annotation]) -> Mask:
         """Mark the cells that a person deleted. Emptying a whole region resets it instead."""
@@ -78,7 +86,7 @@ class Record:
         return deleted
 
     def save(self, path: Path) -> None:
-        save_arrays(path, {"cells": self.cells, "groups": self.groups, "withheld": self.withheld})
+        save_arrays(path, vars(self))
 
 
 def record_paths(project: Project, image: ImageEntry) -> list[Path]:
@@ -91,16 +99,25 @@ def next_record_path(project: Project, image: ImageEntry) -> Path:
     return project.state_folder / "records" / str(image.id) / f"{number:06d}.npz"
 
 
-def current_record(project: Project, image: ImageEntry, now: CellIndex) -> Record:
+def current_record(
+    project: Project, image: ImageEntry, now: CellIndex, without: str | None = None
+) -> Record:
     """Return the record that knows most of the image's cells; of equals, the newest.
 
     That need not be the last one written: QuPath may have saved older cells over newer ones.
+    `without` is the path of a record to pass over.
     """
     best, most = None, -1
     for path in reversed(record_paths(project, image)):
+        if without and path == project.folder / without:
+            continue
         (ids,) = load_arrays(path, "cells.ids")
         if (known := int(np.sum(find_ids(now.ids, ids) >= 0))) > most:
             best, most = path, known
         if most == len(now):
             break
-    return Record(*load_arrays(best, "cells", "groups", "withheld")) if best else Record.empty()
+    return (
+        Record(*load_arrays(best, *(part.name for part in fields(Record))))
+        if best
+        else Record.empty()
+    )

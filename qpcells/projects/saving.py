@@ -140,6 +140,7 @@ class Change:
         path = self.project.data_path(image)
         with self.history.staged() as staging, scratch_file(self.history.folder) as scratch:
             remove_partial_files(path.parent)
+            remove_partial_files(next_record_path(self.project, image).parent)
             watch = Watch(path)
             with self._saved_meanwhile(watch):
                 saved = self.project.saved_path(image)
@@ -223,6 +224,7 @@ class Change:
 
         def attempt() -> None:
             with self.history.staged() as staging:
+                remove_partial_files(path.parent)
                 watch = Watch(path)
                 content, details = update()
                 if content is not None:

@@ -100,7 +100,10 @@ def _reverse(edit: Edit, project: Project, image: ImageEntry, step: Step, folder
     now, annotations = edit.data.index, edit.data.annotations
     size = (image.description and image.description.pixel_size) or USUAL_PIXEL
     added, removed = load_arrays(folder / CELLS_NAME, "added", "removed")
-    reviewed = [annotation for annotation in annotations if is_reviewed(annotation)]
+    # The copied records stay in the snapshot until they are written, so it stays open.
+    snapshot = folder / SNAPSHOT if step.before else None
+    before = edit.resources.enter_context(open_data(image, snapshot, folder / SNAPSHOT))
+    was, reviewed = before.index, [a for a in annotations if is_reviewed(a)]
     status = compare(added, now)
     edit.removed_cells = status.untouched & ~Locator(now).in_any(reviewed)
     marks = set(step.details["annotations"])
@@ -113,52 +116,46 @@ def _reverse(edit: Edit, project: Project, image: ImageEntry, step: Step, folder
         if at not in edit.removed_annotations
     }
 
-    record = current_record(project, image, now)
-    known = compare(record.cells, now)
-    deleted = record.deleted(known.present, holders.values())
-    remembered = deleted.copy()
-    remembered[known.rows[known.ours & ~edit.removed_cells]] = True
-    parts = [record.cells.take(remembered)]
-    if removed.any():
-        # The copied records stay in the snapshot until they are written, so it stays open.
-        before = edit.resources.enter_context(
-            open_data(image, folder / SNAPSHOT, folder / SNAPSHOT)
+    record, older = (
+        current_record(project, image, now),
+        current_record(project, image, was, step.record),
+    )
+    deleted = record.deleted(compare(record.cells, now).present, holders.values())
+    ours_deleted = record.cells.take(deleted & _among(record.cells, added))
+    since = now.take(~edit.removed_cells & (status.ours | ~_among(now, was)))
+    # A cell that was updated, not replaced, goes back only if its update goes.
+    updated = _among(was, added)
+    back = removed & np.where(updated, _among(was, now.take(edit.removed_cells)), ~_among(was, now))
+    replaced = np.flatnonzero(back & ~updated)
+    settled = same_nuclei(was.take(replaced), CellIndex.join([since, ours_deleted]), size)
+    back[replaced[settled | Locator(was.take(replaced)).in_any(reviewed)]] = False
+    edit.copy_cells(before, back, _parents_now(before, holders))
+
+    if step.record:
+        staying, restored = now.take(~edit.removed_cells), was.take(back)
+        forgotten = older.deleted(compare(older.cells, was).present, []) & ~_among(
+            older.cells, record.cells
         )
-        since = (
-            status.ours & ~edit.removed_cells
-            | (find_ids(now.ids, before.index.ids) < 0) & ~status.ours
-        )
-        settled = CellIndex.join(
+        cells = CellIndex.join(
             [
-                now.take(since),
-                record.cells.take(deleted & (find_ids(record.cells.ids, added.ids) >= 0)),
+                record.cells.take(deleted | _among(record.cells, staying)),
+                older.cells.take(forgotten | _among(older.cells, restored)),
             ]
         )
-        back = (
-            removed
-            & (find_ids(before.index.ids, now.ids) < 0)
-            & ~Locator(before.index).in_any(reviewed)
+        classified = [
+            r.classified.take(_among(r.classified, kept))
+            for r, kept in ((record, staying), (older, restored))
+        ]
+        edit.record = Record(
+            cells, Locator(cells).innermost(holders), record.withheld, CellIndex.join(classified)
         )
-        back[removed] &= ~same_nuclei(before.index.take(removed), settled, size)
-        edit.copy_cells(before, back, _parents_now(before, holders))
-        parts += _as_recorded(project, image, before, back, record)
-    if step.record:
-        cells = CellIndex.join(parts)
-        edit.record = Record(cells, Locator(cells).innermost(holders), record.withheld)
     return (
         int((status.ours & ~edit.removed_cells).sum()) + len(marks) - len(edit.removed_annotations)
     )
 
 
-def _as_recorded(
-    project: Project, image: ImageEntry, before: DataFile, back: np.ndarray, newer: Record
-) -> list[CellIndex]:
-    """Return the older record's rows for the restored cells, and the deletions that it knew."""
-    older = current_record(project, image, before.index)
-    status = compare(older.cells, before.index)
-    rows = older.deleted(status.present, []) & (find_ids(older.cells.ids, newer.cells.ids) < 0)
-    rows[status.rows[status.ours & back]] = True
-    return [older.cells.take(rows)]
+def _among(cells: CellIndex, others: CellIndex) -> np.ndarray:
+    return find_ids(cells.ids, others.ids) >= 0
 
 
 def _parents_now(before: DataFile, holders: dict[int, Annotation]) -> np.ndarray:

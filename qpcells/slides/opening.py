@@ -8,7 +8,7 @@ from pathlib import Path
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import BIOFORMATS, IMAGEJ, OPENSLIDE, Description, ImageEntry, Level
 from qpcells.core.pixels import UnsupportedSlideError
-from qpcells.slides.picture import PICTURE_SUFFIXES, PictureReader
+from qpcells.slides.picture import PICTURE_SUFFIXES, PictureReader, read_picture
 from qpcells.slides.scanner import OpenSlideReader, scanner_format
 from qpcells.slides.slide import Slide
 from qpcells.slides.tiff import TiffReader
@@ -66,7 +66,7 @@ def _open_file(path: Path, provider: str, args: Sequence[str], read_scale: bool)
     if vendor in _PLAIN_TIFF or (vendor is None and suffix in _TIFF_SUFFIXES):
         return Slide(TiffReader(path, series, read_scale), str(path))
     if suffix in PICTURE_SUFFIXES and not series:
-        return Slide(PictureReader(path), str(path))
+        return Slide(PictureReader(read_picture(path)), str(path))
     if provider == OPENSLIDE:
         raise ValueError("OpenSlide does not recognise it")
     raise UnsupportedSlideError(f"qpcells cannot read {path.name} as Bio-Formats does.")

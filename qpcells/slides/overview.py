@@ -57,8 +57,8 @@ class Overview:
     def looks_fluorescent(self) -> bool:
         """Fluorescence glows on black; brightfield has light passing through everywhere."""
         darkest, lightest = self._sample.min(axis=1), self._sample.max(axis=1)
-        unlit = np.mean(lightest < 50) > 0.3 or np.mean(darkest < 12) > 0.6
-        return bool(unlit and np.mean(darkest > 150) < 0.03)
+        unlit = np.mean(lightest < 30) > 0.3 or np.mean(darkest < 12) > 0.6
+        return bool(unlit and np.mean(darkest > 150) < 0.05)
 
     def judge_type(self) -> ImageType | None:
         """Tell H&E from IHC by whether there is eosin; None if unsure."""

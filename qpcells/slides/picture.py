@@ -14,16 +14,17 @@ from qpcells.slides.scanner import over_white
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 
 
-class PictureReader:
-    """Ignores resolution tags, which are for printers, and EXIF rotation, as QuPath does."""
+def read_picture(path: Path) -> np.ndarray:
+    """Ignore resolution tags, which are for printers, and EXIF rotation, as QuPath does."""
+    with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
+        if picture.mode in ("RGBA", "P", "CMYK"):
+            return over_white(np.asarray(picture.convert("RGBA")))
+        return np.asarray(picture.convert("L") if picture.mode == "LA" else picture)
 
-    def __init__(self, path: Path) -> None:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as picture:
-            coloured = picture.mode in ("RGB", "RGBA", "P", "CMYK")
-            if picture.mode == "RGB" or not coloured:
-                self._pixels = np.asarray(picture)
-            else:
-                self._pixels = over_white(np.asarray(picture.convert("RGBA")))
+
+class PictureReader:
+    def __init__(self, pixels: np.ndarray) -> None:
+        self._pixels, coloured = pixels, pixels.ndim == 3
         height, width = self._pixels.shape[:2]
         self.description = Description(
             width,

@@ -12,6 +12,7 @@ from qpcells.core.pixels import Rgb
 _HAEMATOXYLIN, _EOSIN = np.array([0.62, 0.74, 0.26]), np.array([0.10, 0.92, 0.30])
 _GLASS = np.array([244, 243, 246])
 _GLAND_SPACING_PX = 190
+_DARKNESS = {"Tumor": 0.62, "Lymphocyte": 1.15, "Fibroblast": 0.7}
 _BITS = 3
 
 
@@ -22,6 +23,7 @@ class _Canvas:
         self.eosin = np.zeros((height, width), np.float32)
         self.taken = np.zeros((height, width), np.uint8)
         self.centres: list[tuple[float, float]] = []
+        self.names: list[str] = []
 
     def noise(self, grain_px: float) -> NDArray[np.float32]:
         knots = [int(side / grain_px) + 2 for side in reversed(self.size)]
@@ -44,13 +46,14 @@ class _Canvas:
             layer, (x, y), (a, b), np.degrees(turn), 0, 360, (value,), line, cv2.LINE_8, _BITS
         )
 
-    def nucleus(self, x: float, y: float, a: float, b: float, turn: float, darkness: float) -> None:
-        darkness *= self.rng.uniform(0.85, 1.15)
+    def nucleus(self, x: float, y: float, a: float, b: float, turn: float, name: str) -> None:
+        darkness = _DARKNESS[name] * self.rng.uniform(0.85, 1.15)
         self.ellipse(self.haematoxylin, x, y, a, b, turn, darkness)
         self.ellipse(self.haematoxylin, x, y, a - 0.5, b - 0.5, turn, max(darkness, 0.85), line=1)
         self.ellipse(self.eosin, x, y, a, b, turn, 0.12)
         self.ellipse(self.taken, x, y, a + 7, b + 7, turn, 1)
         self.centres.append((x, y))
+        self.names.append(name)
 
     def gland(self, x: float, y: float) -> None:
         radius = self.rng.uniform(55, 75)
@@ -77,12 +80,14 @@ class _Canvas:
                 self.rng.uniform(7.5, 10),
                 4.3,
                 turn,
-                0.62,
+                "Tumor",
             )
 
 
-def render_section(width: int, height: int, seed: int = 0) -> tuple[Rgb, NDArray[np.float64]]:
-    """Return a piece of glandular tissue on glass, and the (N, 2) centres of its nuclei."""
+def render_section(
+    width: int, height: int, seed: int = 0
+) -> tuple[Rgb, NDArray[np.float64], list[str]]:
+    """Return a piece of glandular tissue on glass, and its nuclei's (N, 2) centres and kinds."""
     canvas = _Canvas(width, height, seed)
     rng, y, x = canvas.rng, *np.ogrid[-1 : 1 : height * 1j, -1 : 1 : width * 1j]
     tissue = (np.hypot(x, y) + 0.04 * canvas.noise(200) < 0.85).astype(np.uint8)
@@ -100,10 +105,15 @@ def render_section(width: int, height: int, seed: int = 0) -> tuple[Rgb, NDArray
             continue
         if crowded[row, column] or rng.random() < 0.02:
             radius = rng.uniform(4.2, 5.2)
-            canvas.nucleus(column, row, radius, radius * 0.92, rng.uniform(0, np.pi), 1.15)
+            canvas.nucleus(column, row, radius, radius * 0.92, rng.uniform(0, np.pi), "Lymphocyte")
         elif rng.random() < 0.06:
             canvas.nucleus(
-                column, row, rng.uniform(8, 12), rng.uniform(2.4, 3.4), rng.normal(0, 0.3), 0.7
+                column,
+                row,
+                rng.uniform(8, 12),
+                rng.uniform(2.4, 3.4),
+                rng.normal(0, 0.3),
+                "Fibroblast",
             )
 
     haematoxylin = canvas.haematoxylin * (1 + 0.16 * canvas.noise(1.6)) * tissue
@@ -112,7 +122,11 @@ def render_section(width: int, height: int, seed: int = 0) -> tuple[Rgb, NDArray
         ..., None
     ] * _EOSIN.astype(np.float32)
     light = _GLASS.astype(np.float32) * 10 ** -np.asarray(cv2.GaussianBlur(density, (0, 0), 0.7))
-    return np.clip(light, 0, 255).round().astype(np.uint8), np.array(canvas.centres).reshape(-1, 2)
+    return (
+        np.clip(light, 0, 255).round().astype(np.uint8),
+        np.array(canvas.centres).reshape(-1, 2),
+        canvas.names,
+    )
 
 
 def write_pyramid(path: Path, rgb: Rgb, pixel_um: float, compression: str = "jpeg") -> None:

@@ -13,6 +13,12 @@ from qpcells.core.errors import PartlyFailedError, QpcellsError
 
 T = TypeVar("T")
 INTERRUPTED = 130
+RELOAD = (
+    "If one of these images is open in QuPath, choose File > Reload data. Saving it first would "
+    "overwrite this."
+)
+REOPEN = "If the project is open in QuPath, reopen it now, or QuPath will overwrite this."
+DRY_RUN = "This was a dry run: nothing was written."
 
 
 def plain(text: object) -> str:
@@ -82,7 +88,7 @@ def run(work: Callable[[], T], show: Callable[[T], None], errors_shown: bool = F
             "permissions and its disk."
         ]
     except KeyboardInterrupt:
-        complain("Stopped", "Finished images keep their cells, and the others are as they were.")
+        complain("Stopped", "What was finished is kept, and nothing is half written.")
         raise typer.Exit(INTERRUPTED) from None
     for message in errors:
         complain("Error", message)

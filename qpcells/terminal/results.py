@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from qpcells.terminal.output import say, table
+from qpcells.terminal.output import DRY_RUN, RELOAD, REOPEN, say, table
 
 if TYPE_CHECKING:
     from qpcells.models.store import Model
@@ -24,19 +24,12 @@ if TYPE_CHECKING:
     from qpcells.workflows.new import NewResult
     from qpcells.workflows.undo import UndoResult
 
-_RELOAD = (
-    "If one of these images is open in QuPath, choose File > Reload data. Saving it first would "
-    "overwrite this."
-)
-_REOPEN = "If the project is open in QuPath, reopen it now, or QuPath will overwrite this."
-_DRY_RUN = "This was a dry run: nothing was written."
-
 
 def show_new(result: NewResult) -> None:
     if result.added:
         say(f"Added {len(result.added)} image(s) to {result.path}.")
         if result.added[0].id > 1:
-            say(_REOPEN)
+            say(REOPEN)
 
 
 def show_info(result: ProjectInfo) -> None:
@@ -107,7 +100,7 @@ def show_infer(result: InferResult) -> None:
             f"Replaced {replaced:,} untouched cells, and kept {kept:,} that a person changed, "
             "added, deleted or reviewed."
         )
-    say(_RELOAD)
+    say(RELOAD)
 
 
 def show_cells(result: CellsResult) -> None:
@@ -127,7 +120,7 @@ def show_import(result: ImportResult, dry_run: bool) -> None:
             for i in result.images
         ]
         table(["File", "Image", "Annotations", "Detections", "Already there"], rows)
-        say(_DRY_RUN if dry_run else _RELOAD)
+        say(DRY_RUN if dry_run else RELOAD)
 
 
 def show_metadata(result: MetadataResult, dry_run: bool) -> None:
@@ -136,9 +129,9 @@ def show_metadata(result: MetadataResult, dry_run: bool) -> None:
         ["Image", *keys], [[name, *map(values.get, keys)] for name, values in result.values.items()]
     )
     say(
-        _DRY_RUN
+        DRY_RUN
         if dry_run
-        else f"Changed {result.changed:,} value(s). {_REOPEN if result.changed else ''}".strip()
+        else f"Changed {result.changed:,} value(s). {REOPEN if result.changed else ''}".strip()
     )
 
 
@@ -156,7 +149,7 @@ def show_undo(result: UndoResult) -> None:
                 else ""
             )
         )
-    say(_REOPEN if result.command in ("new", "metadata") else _RELOAD)
+    say(REOPEN if result.command in ("new", "metadata") else RELOAD)
 
 
 def show_scripts(copied: list[Path]) -> None:
@@ -189,8 +182,8 @@ def show_models(models: list[Model]) -> None:
                     data["dataset"],
                     data["credit"],
                     data["licence"],
-                    data["training_nuclei"],
-                    data["validation_nuclei"],
+                    data.get("training_nuclei"),
+                    data.get("validation_nuclei"),
                     *figures,
                 ]
             )

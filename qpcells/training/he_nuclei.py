@@ -1,27 +1,35 @@
 """Train the shipped `he-nuclei`: `python -m qpcells.training.he_nuclei DATA`."""
 
+import copy
 import logging
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import mean
 from typing import Annotated
 
-import cv2
 import torch
 import typer
 
-from qpcells.models.compact.network import CompactNetwork
-from qpcells.models.devices import choose_device
+from qpcells.core.files import scratch_file
+from qpcells.datasets.folder import read_folder
+from qpcells.datasets.labelled import TRAIN, LabelledImage
+from qpcells.models.compact.layout import LOG_RAYS
+from qpcells.models.compact.network import WIDTHS, CompactNetwork
+from qpcells.models.devices import Device, choose_device
 from qpcells.models.store import SHIPPED_FOLDER, ModelCard, save_model
-from qpcells.training.datasets import Field, labelled_images, load_field, validation_patients
-from qpcells.training.loop import Schedule, fit
-from qpcells.training.sampling import Sampler
-from qpcells.training.validation import validate
+from qpcells.training.compact_task import CompactTask, Schedule
+from qpcells.training.fields import FieldStore, load_field
+from qpcells.training.loop import Budget, History, Validation, fit
+from qpcells.training.sampling import Sampler, Style
+from qpcells.training.splits import first_patients
+from qpcells.training.validation import Validator
 
 PIXEL_SIZE_UM = 0.5
-WIDTHS = (16, 64, 96, 160)
-CROP_PX = 160
 VALIDATION_SHARE = 0.07
+OUTLINE_SCALES = tuple(percent / 100 for percent in range(98, 109))
 
 CLASSES = {
     "Epithelial": [230, 60, 40],
@@ -77,18 +85,48 @@ SOURCES = {
 }
 
 
-def split_fields(data: Path) -> tuple[dict[str, list[Field]], dict[str, list[Field]]]:
-    """Load the `train` splits, and divide them by patient into training and validation."""
-    images = {name: list(labelled_images(data / name, "train")) for name in SOURCES}
-    held_out = set().union(*(validation_patients(i, VALIDATION_SHARE) for i in images.values()))
-    training: dict[str, list[Field]] = {name: [] for name in SOURCES}
-    validation: dict[str, list[Field]] = {name: [] for name in SOURCES}
+Images = dict[str, list[LabelledImage]]
+
+
+def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:
+    """Count the nuclei of each patient."""
+    nuclei: Counter[str] = Counter()
+    for image in images:
+        nuclei[image.patient] += len(image.labels().names)
+    return nuclei
+
+
+def split_images(data: Path) -> tuple[Images, Images]:
+    """Divide the `train` splits by patient into training and validation."""
+    images = {name: [i for i in read_folder(data / name) if i.split == TRAIN] for name in SOURCES}
+    held_out = set().union(
+        *(first_patients(nuclei_of(i), VALIDATION_SHARE) for i in images.values())
+    )
+    training: Images = {name: [] for name in SOURCES}
+    validation: Images = {name: [] for name in SOURCES}
     for name, source in SOURCES.items():
-        meanings = {**MEANINGS, **source.own_meanings}
         for image in images[name]:
             side = training if source.share and image.patient not in held_out else validation
-            side[name].append(load_field(image, PIXEL_SIZE_UM, list(CLASSES), meanings))
+            side[name].append(image)
     return training, validation
+
+
+def calibrated(
+    network: CompactNetwork, validator: Validator, device: Device
+) -> tuple[CompactNetwork, float, Validation]:
+    """Scale all outlines for the best PQ on validation: as trained, they come out a little small."""
+    trials = []
+    for scale in OUTLINE_SCALES:
+        scaled = copy.deepcopy(network)
+        assert scaled.head.bias is not None
+        scaled.head.bias.data[LOG_RAYS] += math.log(scale)
+        trials.append((scaled, scale, validator(scaled, device)))
+    return max(trials, key=lambda t: mean(f["PQ"] for f in t[2].figures.values() if "PQ" in f))
+
+
+def _report(_: float, history: History) -> None:
+    if history.losses and history.losses[-1][0] == history.step:
+        logging.info("Step %d: loss %.3f", *history.losses[-1])
 
 
 def main(
@@ -100,14 +138,34 @@ def main(
 ) -> None:
     """Train he-nuclei from scratch, or go on from the checkpoint."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    cv2.setNumThreads(0)
     torch.manual_seed(0)
-    training, validation = split_fields(data)
-    shares = [(SOURCES[name].share, fields) for name, fields in training.items() if fields]
-    network = CompactNetwork(len(CLASSES), WIDTHS)
-    schedule, chosen = Schedule(steps), choose_device(device)
-    fit(network, Sampler(shares, CROP_PX), schedule, chosen, checkpoint)
-    threshold, scores = validate(network, validation, list(CLASSES), PIXEL_SIZE_UM, chosen)
+    training, validation = split_images(data)
+    network, schedule, style, classes = (
+        CompactNetwork(len(CLASSES)),
+        Schedule(),
+        Style(),
+        list(CLASSES),
+    )
+    meanings = {name: {**MEANINGS, **source.own_meanings} for name, source in SOURCES.items()}
+    validator = Validator(
+        {n: (validation[n], meanings[n]) for n in SOURCES}, classes, PIXEL_SIZE_UM
+    )
+    with scratch_file(checkpoint.absolute().parent) as file:
+        store = FieldStore(file)
+        shares = [
+            (
+                SOURCES[name].share,
+                [
+                    store.append(load_field(i, PIXEL_SIZE_UM, classes, meanings[name]))
+                    for i in images
+                ],
+            )
+            for name, images in training.items()
+            if images
+        ]
+        task = CompactTask(network, Sampler(store, style, shares), validator, schedule)
+        history = fit(task, Budget(steps), choose_device(device), checkpoint, "he-nuclei", _report)
+    network, scale, scores = calibrated(network, validator, choose_device(device))
     card = ModelCard(
         name="he-nuclei",
         recipe="compact",
@@ -117,22 +175,28 @@ def main(
         network={"widths": WIDTHS},
         tissue="human colon above all, also breast and other organs; immune subtypes in colon only",
         licence="non-commercial research only (CC BY-NC-SA 4.0), as its training data demands",
-        thresholds={"detection": threshold},
+        thresholds=scores.thresholds,
         training_data=[
             {
                 "dataset": name,
                 "credit": source.credit,
                 "licence": source.licence,
-                "training_nuclei": sum(len(f.xy_px) for f in training[name]),
-                "validation_nuclei": sum(len(f.xy_px) for f in validation[name]),
+                "training_nuclei": nuclei_of(training[name]).total(),
+                "validation_nuclei": nuclei_of(validation[name]).total(),
             }
             for name, source in SOURCES.items()
         ],
-        training={**asdict(schedule), "crop_px": CROP_PX, "negatives": "rendered"},
-        validation=scores,
+        training={
+            "steps": history.step,
+            "outline_scale": scale,
+            **asdict(schedule),
+            **style._asdict(),
+            "losses": history.losses,
+        },
+        validation=scores.figures,
     )
     save_model(out, card, network)
-    logging.info("Wrote %s with threshold %s: %s", out, threshold, scores)
+    logging.info("Wrote %s, with outlines scaled by %s: %s", out, scale, scores)
 
 
 if __name__ == "__main__":

@@ -1,90 +1,240 @@
-"""The training loop."""
+"""The training loop that every recipe shares."""
 
-import logging
+import copy
+import math
+import os
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
+from typing import Any, Protocol
 
+import cv2
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
 
+from qpcells.core.errors import QpcellsError
 from qpcells.core.files import replacing
-from qpcells.models.compact.network import CompactNetwork, normalise
-from qpcells.models.compact.targets import Targets, compact_losses
+from qpcells.inference.scanning import usable_cores
 from qpcells.models.devices import Device
-from qpcells.training.optimiser import make_optimisers
-from qpcells.training.sampling import Sampler
 
-log = logging.getLogger(__name__)
-_CHECKPOINT_EVERY_S = 60
+CHECKPOINT_EVERY_S = 30
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """A short warm-up, a plateau, then a straight fall to zero."""
-
-    steps: int
-    crops_per_step: int = 16
-    rate: float = 0.01
-    weight_decay: float = 0.03
-    falling_share: float = 0.7
-
-    def factor(self, step: int) -> float:
-        return min((step + 1) / 100, 1, (self.steps - step) / (self.falling_share * self.steps))
+class Validation:
+    score: float
+    """Higher is better."""
+    thresholds: dict[str, float]
+    figures: dict[str, dict[str, float]]
 
 
-def balance(class_counts: Tensor) -> Tensor:
-    """Weight rare classes up by a fourth root: more would make the model over-call them."""
-    share = class_counts.clamp(min=1) / class_counts.sum().clamp(min=1)
-    weights = share**-0.25
-    return (weights / (weights * share).sum()).float()
+class Task(Protocol):
+    """A recipe with its data."""
+
+    network: nn.Module
+
+    def batch(self, key: Sequence[int]) -> Sequence[Tensor]:
+        """Return the batch for a key, from any thread."""
+
+    def losses(
+        self, network: nn.Module, batch: Sequence[Tensor], dtype: torch.dtype
+    ) -> dict[str, Tensor]: ...
+
+    def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]: ...
+
+    def set_rates(
+        self, optimisers: Sequence[torch.optim.Optimizer], step: int, progress: float
+    ) -> None: ...
+
+    def validate(self, device: Device) -> Validation: ...
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training ends at whichever limit comes first, and its schedule is fitted to that."""
+
+    steps: float = math.inf
+    seconds: float = math.inf
+    validations: int = 1
+
+
+@dataclass
+class History:
+    step: int = 0
+    seconds: float = 0
+    waiting_seconds: float = 0
+    """Spent waiting for batches."""
+    losses: list[tuple[int, float]] = field(default_factory=list)
+    scores: list[tuple[int, float]] = field(default_factory=list)
+    best: dict[str, Any] | None = None
+    """The best validation, as a dictionary."""
+    best_step: int = 0
+
+
+def rank() -> int:
+    """Return this process's number under `torchrun`, else 0. Only number 0 writes files."""
+    return int(os.environ.get("RANK", 0))
+
+
+@contextmanager
+def training_processes(device: Device) -> Iterator[Device]:
+    """Join the other processes that `torchrun` started, if any, and take this one's GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield device
+        return
+    if device.where.type == "cuda":
+        device = Device(torch.device("cuda", int(os.environ["LOCAL_RANK"])), device.dtype)
+        torch.cuda.set_device(device.where)
+    distributed.init_process_group("nccl" if device.where.type == "cuda" else "gloo")
+    try:
+        yield device
+    finally:
+        distributed.destroy_process_group()
+
+
+def _batches(task: Task, first_step: int, loaders: int) -> Generator[Sequence[Tensor]]:
+    with ThreadPoolExecutor(loaders) as pool:
+        ahead: deque[Future[Sequence[Tensor]]] = deque()
+        for step in count(first_step):
+            ahead.append(pool.submit(task.batch, (rank(), step)))
+            if len(ahead) > loaders + 1:
+                yield ahead.popleft().result()
+
+
+@contextmanager
+def _cores_shared(device: Device) -> Iterator[int]:
+    """Divide the cores between loaders and PyTorch, whose threads spin if they must share one."""
+    cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+    loaders = max(cores // 6, 1) if device.where.type == "cpu" else min(cores, 8)
+    threads = torch.get_num_threads(), cv2.getNumThreads()
+    torch.set_num_threads(max(cores - loaders, 1))
+    cv2.setNumThreads(0)
+    try:
+        yield loaders
+    finally:
+        torch.set_num_threads(threads[0])
+        cv2.setNumThreads(threads[1])
+
+
+class _State:
+    """All that a checkpoint holds."""
+
+    def __init__(self, task: Task, device: Device, path: Path, signature: str) -> None:
+        self.network, self.path, self.signature = task.network, path, signature
+        # Half precision would need loss scaling, which bfloat16's range makes needless.
+        mixed = device.dtype == torch.bfloat16 or (
+            device.where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        )
+        self.dtype = torch.bfloat16 if mixed else torch.float32
+        self.optimisers, self.history = task.optimisers(self.dtype), History()
+        self.best_weights: dict[str, Tensor] | None = None
+        if not path.exists():
+            return
+        try:
+            saved = torch.load(path, map_location=device.where, weights_only=True)
+        except Exception as error:  # unpickling fails in many ways
+            raise QpcellsError(
+                f"The checkpoint {path} is damaged. Delete it to start again."
+            ) from error
+        if saved["signature"] != signature:
+            raise QpcellsError(
+                f"The checkpoint {path} is of a training with other data or settings. Delete it, "
+                "or choose another --out."
+            )
+        self.network.load_state_dict(saved["network"])
+        self.history, self.best_weights = History(**saved["history"]), saved["best_weights"]
+        for optimiser, state in zip(self.optimisers, saved["optimisers"], strict=True):
+            optimiser.load_state_dict(state)
+
+    def validate(self, task: Task, device: Device) -> None:
+        validation, history = task.validate(device), self.history
+        history.scores.append((history.step, validation.score))
+        if history.best is None or not validation.score < history.best["score"]:
+            history.best, history.best_step = asdict(validation), history.step
+            self.best_weights = copy.deepcopy(self.network.state_dict())
+
+    def save(self) -> None:
+        saved = {
+            "signature": self.signature,
+            "history": asdict(self.history),
+            "network": self.network.state_dict(),
+            "best_weights": self.best_weights,
+            "optimisers": [optimiser.state_dict() for optimiser in self.optimisers],
+        }
+        with replacing(self.path) as partial, partial.open("wb") as file:
+            torch.save(saved, file)
 
 
 def fit(
-    network: CompactNetwork, sampler: Sampler, schedule: Schedule, device: Device, checkpoint: Path
-) -> None:
-    """Train in place, going on from `checkpoint` if it exists."""
-    network.to(device.where, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-    # Half precision would need loss scaling, which bfloat16's range makes needless.
-    mixed = device.dtype == torch.bfloat16 or (
-        device.where.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    )
-    dtype = torch.bfloat16 if mixed else torch.float32
-    optimisers = make_optimisers(network, schedule.rate, schedule.weight_decay, dtype)
-    first_step = 0
-    if checkpoint.exists():
-        state = torch.load(checkpoint, map_location=device.where, weights_only=True)
-        first_step = state["step"]
-        network.load_state_dict(state["network"])
-        for optimiser, saved in zip(optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(saved)
-    class_weights = balance(torch.from_numpy(sampler.class_counts)).to(device.where)
+    task: Task,
+    budget: Budget,
+    device: Device,
+    checkpoint: Path,
+    signature: str = "",
+    report: Callable[[float, History], None] = lambda *_: None,
+) -> History:
+    """Train, going on from `checkpoint` if it exists, and leave the best weights in the network.
 
-    saved_at, recent = time.monotonic(), []
-    with ThreadPoolExecutor(1) as loader:
-        coming = loader.submit(sampler.batch, first_step, schedule.crops_per_step)
-        for step in range(first_step, schedule.steps):
-            rgb, targets = coming.result()
-            coming = loader.submit(sampler.batch, step + 1, schedule.crops_per_step)
-            with torch.autocast(device.where.type, torch.bfloat16, enabled=mixed):
-                output = network(normalise(rgb.to(device.where), dtype))
-            targets = Targets(*(tensor.to(device.where) for tensor in targets))
-            losses = compact_losses(output, targets, class_weights)
-            recent.append(torch.stack(list(losses.values())))
-            recent[-1].sum().backward()
-            recent[-1].detach_()
-            for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * schedule.factor(step)
+    `signature` identifies the data and settings, so that no other training is resumed.
+    """
+    network = task.network.to(device.where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    state = _State(task, device, checkpoint, signature)
+    history, together = state.history, distributed.is_available() and distributed.is_initialized()
+    if together:
+        network = nn.parallel.DistributedDataParallel(network)
+    started = saved_at = time.monotonic()
+    earlier_s, validation_s, recent = history.seconds, 0.0, []
+
+    def progress() -> float:
+        history.seconds = earlier_s + time.monotonic() - started
+        share = torch.tensor(
+            max(history.step / budget.steps, (history.seconds + validation_s) / budget.seconds),
+            dtype=torch.float64,
+        )
+        if together:  # all must stop at the same step
+            share = share.to(device.where)
+            distributed.broadcast(share, 0)
+        return min(share.item(), 1)
+
+    with (
+        _cores_shared(device) as loaders,
+        closing(_batches(task, history.step, loaders)) as batches,
+    ):
+        done = progress()
+        while done < 1:
+            asked = time.monotonic()
+            batch = next(batches)
+            history.waiting_seconds += time.monotonic() - asked
+            task.set_rates(state.optimisers, history.step, done)
+            losses = task.losses(
+                network, [tensor.to(device.where) for tensor in batch], state.dtype
+            )
+            (loss := torch.stack(list(losses.values())).sum()).backward()
+            for optimiser in state.optimisers:
                 optimiser.step()
-                optimiser.zero_grad()
-
-            if time.monotonic() - saved_at > _CHECKPOINT_EVERY_S or step + 1 == schedule.steps:
-                state = {"step": step + 1, "network": network.state_dict()}
-                state["optimisers"] = [optimiser.state_dict() for optimiser in optimisers]
-                with replacing(checkpoint) as partial, partial.open("wb") as file:
-                    torch.save(state, file)
-                means = zip(losses, torch.stack(recent).mean(dim=0).tolist(), strict=True)
-                summary = ", ".join(f"{name} {mean:.3f}" for name, mean in means)
-                log.info("Step %d of %d: %s", step + 1, schedule.steps, summary)
-                saved_at, recent = time.monotonic(), []
+            network.zero_grad()
+            recent.append(loss.detach())
+            history.step += 1
+            before, done = done, progress()
+            if int(done * 100) > int(before * 100):
+                history.losses.append((history.step, torch.stack(recent).mean().item()))
+                recent.clear()
+            if rank() == 0:
+                if done < 1 and int(done * budget.validations) > int(before * budget.validations):
+                    asked = time.monotonic()
+                    state.validate(task, device)
+                    validation_s = time.monotonic() - asked  # kept free for the last one
+                if done == 1 or time.monotonic() - saved_at > CHECKPOINT_EVERY_S:
+                    state.save()
+                    saved_at = time.monotonic()
+                report(done, history)
+        if rank() == 0:
+            state.validate(task, device)
+            assert state.best_weights
+            task.network.load_state_dict(state.best_weights)
+    return history

@@ -9,15 +9,15 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from qpcells.models.compact.layout import RAY_DIRECTIONS, TYPICAL_RADIUS_PX
+from qpcells.models.compact.layout import RAY_DIRECTIONS, STRIDE_PX, TYPICAL_RADIUS_PX
 from qpcells.models.compact.targets import Targets, make_targets
 from qpcells.training.augment import rescan, restain
-from qpcells.training.datasets import STORED_RAYS, Field
+from qpcells.training.fields import STORED_RAYS, Field, FieldStore
 from qpcells.training.negatives import add_negatives
 
 _RARE_CLASS_SHARE = 0.05  # of nuclei with a single class
 _RARE_CROP_SHARE = 0.08
-_GENTLE_SHARE = 0.4  # colour tells eosinophils from neutrophils, so some crops keep theirs
+_LONE_LABEL_PX = 1500  # the area of complete labels that a lone label is worth
 
 
 class Crop(NamedTuple):
@@ -25,62 +25,82 @@ class Crop(NamedTuple):
     xy_px: NDArray[np.float32]
     rays_px: NDArray[np.float32]
     allowed_classes: NDArray[np.bool_]
+    known: NDArray[np.float32]
+    """On the network's output grid."""
+
+
+class Style(NamedTuple):
+    """How crops are cut and disguised."""
+
+    crop_px: int = 160
+    gentle_share: float = 0.4
+    """Colour tells eosinophils from neutrophils, so this share of crops nearly keeps its own."""
+    negatives: bool = True
+    """Rendered dust can be brown, so it must not be drawn on IHC."""
 
 
 class Sampler:
-    """Draws batches. A batch depends only on the seed and its step, so training can resume."""
+    """Draws batches. A batch depends only on its key, so training can resume."""
 
     def __init__(
-        self, datasets: Sequence[tuple[float, Sequence[Field]]], crop_px: int, seed: int = 0
+        self, store: FieldStore, style: Style, shares: Sequence[tuple[float, Sequence[int]]] = ()
     ) -> None:
-        """Each dataset gets its share of the crops, spread over its fields by area."""
-        self.crop_px, self.seed = crop_px, seed
-        self.fields = [field for _, fields in datasets for field in fields]
-        chances = []
-        for share, fields in datasets:
-            areas = np.array([field.rgb.size for field in fields], float)
-            chances.append(share * areas / areas.sum())
-        self.cumulative = np.cumsum(np.concatenate(chances))
-        certain = [
-            f.allowed_classes & (f.allowed_classes.sum(1) == 1)[:, None] for f in self.fields
-        ]
-        self.class_counts = np.concatenate(certain).sum(axis=0)
-        rare = (self.class_counts > 0) & (
-            self.class_counts < _RARE_CLASS_SHARE * self.class_counts.sum()
+        """Each group of fields gets its share of the crops, spread over them by labelled area."""
+        self.store, self.style = store, style
+        areas, counts = [], []
+        for field in store:
+            known = field.rgb[..., 0].size if field.known is None else np.count_nonzero(field.known)
+            areas.append(known or _LONE_LABEL_PX * len(field.xy_px))
+            counts.append(
+                np.bincount(field.classes + 1, minlength=field.allowed_classes.shape[1] + 1)[1:]
+            )
+        chances = np.array(areas, float)
+        for share, numbers in shares:
+            chances[list(numbers)] *= share / chances[list(numbers)].sum()
+        self._cumulative, self._counts = np.cumsum(chances), np.cumsum(counts, axis=0)
+        self.class_counts = self._counts[-1]
+        self._rare = np.flatnonzero(
+            (self.class_counts > 0)
+            & (self.class_counts < _RARE_CLASS_SHARE * self.class_counts.sum())
         )
-        self.rare_nuclei = [
-            [(f, xy) for f, c in zip(self.fields, certain, strict=True) for xy in f.xy_px[c[:, k]]]
-            for k in np.flatnonzero(rare)
-        ]
 
-    def batch(self, step: int, crops: int) -> tuple[torch.Tensor, Targets]:
+    def batch(self, key: Sequence[int], crops: int) -> tuple[torch.Tensor, Targets]:
         """Return (crops, H, W, 3) bytes and their targets."""
-        rng = np.random.default_rng([self.seed, step])
-        rgb, xy, rays, allowed = zip(*(self.crop(rng) for _ in range(crops)), strict=True)
-        targets = make_targets(list(xy), list(rays), list(allowed), self.crop_px)
-        return torch.from_numpy(np.stack(rgb)), targets
+        rng = np.random.default_rng(key)
+        rgb, xy, rays, allowed, known = zip(*(self.crop(rng) for _ in range(crops)), strict=True)
+        return torch.from_numpy(np.stack(rgb)), make_targets(
+            list(xy), list(rays), list(allowed), np.stack(known)
+        )
 
     def crop(self, rng: Generator) -> Crop:
         field, centre = self._place(rng)
-        crop = warp(field, centre, _random_transform(rng), self.crop_px)
-        radius = np.nan_to_num(crop.rays_px.mean(axis=1), nan=TYPICAL_RADIUS_PX)
-        rgb, visible = add_negatives(crop.rgb, crop.xy_px, radius, rng)
-        strength = 0.3 if rng.random() < _GENTLE_SHARE else 1.0
-        rgb = rescan(restain(rgb, rng, strength), rng, strength)
-        return Crop(rgb, crop.xy_px[visible], crop.rays_px[visible], crop.allowed_classes[visible])
+        rgb, xy, rays, allowed, known = warp(
+            field, centre, _random_transform(rng), self.style.crop_px
+        )
+        if self.style.negatives:
+            radius = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX)
+            rgb, visible = add_negatives(rgb, xy, radius, rng)
+            xy, rays, allowed = xy[visible], rays[visible], allowed[visible]
+        strength = 0.3 if rng.random() < self.style.gentle_share else 1.0
+        return Crop(rescan(restain(rgb, rng, strength), rng, strength), xy, rays, allowed, known)
 
     def _place(self, rng: Generator) -> tuple[Field, NDArray[np.float64]]:
-        if self.rare_nuclei and rng.random() < _RARE_CROP_SHARE:
-            nuclei = self.rare_nuclei[rng.integers(len(self.rare_nuclei))]
-            field, xy = nuclei[rng.integers(len(nuclei))]
-            centre = xy + rng.uniform(-0.35, 0.35, 2) * self.crop_px
+        if len(self._rare) and rng.random() < _RARE_CROP_SHARE:
+            kind = self._rare[rng.integers(len(self._rare))]
+            nucleus = rng.integers(self.class_counts[kind])
+            number = int(np.searchsorted(self._counts[:, kind], nucleus, side="right"))
+            field = self.store.field(number)
+            xy = field.xy_px[field.classes == kind][nucleus - self._counts[number, kind]]
+            centre = xy + rng.uniform(-0.35, 0.35, 2) * self.style.crop_px
         else:
-            field = self.fields[
-                np.searchsorted(self.cumulative, rng.random() * self.cumulative[-1])
-            ]
+            field = self.store.field(
+                int(np.searchsorted(self._cumulative, rng.random() * self._cumulative[-1]))
+            )
             centre = rng.random(2) * field.rgb.shape[1::-1]
+            if field.known is not None and not field.known.any():
+                centre = rng.choice(field.xy_px) + rng.uniform(-0.3, 0.3, 2) * self.style.crop_px
         size = np.array(field.rgb.shape[1::-1])
-        inset = np.minimum(0.35 * self.crop_px, 0.45 * size)
+        inset = np.minimum(0.35 * self.style.crop_px, 0.45 * size)
         return field, np.round(np.clip(centre, inset, size - inset))
 
 
@@ -104,6 +124,12 @@ def warp(field: Field, centre: NDArray, transform: NDArray, size_px: int) -> Cro
     rgb = cv2.warpAffine(
         field.rgb, matrix, (size_px, size_px), flags=cv2.INTER_CUBIC, borderValue=(255, 255, 255)
     )
+    known = np.ones((size_px // STRIDE_PX,) * 2, np.float32)
+    if field.known is not None:
+        warped = cv2.warpAffine(
+            field.known.view(np.uint8), matrix, (size_px, size_px), flags=cv2.INTER_NEAREST
+        )
+        known[:] = warped[STRIDE_PX // 2 :: STRIDE_PX, STRIDE_PX // 2 :: STRIDE_PX]
     xy = field.xy_px @ transform.T + shift
     inside = (np.abs(xy - size_px / 2) < size_px / 2 + 6).all(axis=1)
 
@@ -117,4 +143,5 @@ def warp(field: Field, centre: NDArray, transform: NDArray, size_px: int) -> Cro
         xy[inside].astype(np.float32),
         (rays / np.linalg.norm(source, axis=1)).astype(np.float32),
         field.allowed_classes[inside],
+        known,
     )

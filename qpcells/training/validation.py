@@ -1,65 +1,165 @@
-"""Score a network on whole fields, and choose its detection threshold."""
+"""Score a compact network on whole fields, and choose its detection threshold."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from qpcells.core.pixels import Rgb
 from qpcells.core.raster import paint_labels
-from qpcells.evaluation.matching import match_points
-from qpcells.evaluation.metrics import Tally, panoptic_quality
-from qpcells.models.compact.decoding import decode
+from qpcells.core.regions import SAME_NUCLEUS_UM
+from qpcells.datasets.labelled import LabelledImage, Labels
+from qpcells.datasets.vocabulary import Meanings
+from qpcells.evaluation.metrics import class_f1, detection_counts, mean_defined, panoptic_quality
+from qpcells.evaluation.scoring import Groups, Objects, count_region
+from qpcells.evaluation.summary import headline
+from qpcells.models.compact.decoding import Nuclei, decode
 from qpcells.models.compact.layout import ALIGN_PX, MARGIN_PX
 from qpcells.models.compact.network import CompactNetwork, normalise
 from qpcells.models.devices import Device
-from qpcells.training.datasets import Field
+from qpcells.training.fields import load_field
+from qpcells.training.loop import Validation
 
-MATCH_RADIUS_UM = 3.0
-THRESHOLDS = tuple(round(0.2 + 0.025 * step, 3) for step in range(17))
-
-Scores = dict[str, dict[str, float]]
+THRESHOLDS = tuple(round(0.15 + 0.05 * step, 2) for step in range(9))
 
 
-def validate(
-    network: CompactNetwork,
-    datasets: Mapping[str, Sequence[Field]],
-    classes: Sequence[str],
-    pixel_size_um: float,
-    device: Device,
-) -> tuple[float, Scores]:
-    """Return the threshold with the best mean detection F1 over the datasets, and its scores."""
-    folded = network.folded().to(device.where, device.dtype)
+def find_nuclei(folded: CompactNetwork, rgb: Rgb, threshold: float, device: Device) -> Nuclei:
+    """Run a folded network on a whole picture. Outlines count from the picture's corner."""
+    pads = [(MARGIN_PX, MARGIN_PX + -side % ALIGN_PX) for side in rgb.shape[:2]]
+    padded = torch.from_numpy(np.pad(rgb, [*pads, (0, 0)], constant_values=255))
+    nuclei = decode(
+        folded.on_tiles(normalise(padded[None].to(device.where), device.dtype))[0], threshold
+    )
+    return replace(
+        nuclei, outline_px=nuclei.outline_px + nuclei.cell_px[:, None], cell_px=0 * nuclei.cell_px
+    )
 
-    def run(field: Field) -> torch.Tensor:
-        height, width = field.rgb.shape[:2]
-        pads = [(MARGIN_PX, MARGIN_PX + -side % ALIGN_PX) for side in (height, width)]
-        rgb = torch.from_numpy(np.pad(field.rgb, [*pads, (0, 0)], constant_values=255))
-        output: torch.Tensor = folded(normalise(rgb[None].to(device.where), device.dtype))
-        return output[0]
 
-    outputs = {name: [run(field) for field in fields] for name, fields in datasets.items()}
+@dataclass(frozen=True)
+class _Case:
+    rgb: Rgb
+    labels: Labels
+    pixel_size_um: float
 
-    def score(name: str, threshold: float) -> dict[str, float]:
-        tally, qualities = Tally(classes), []
-        for field, output in zip(datasets[name], outputs[name], strict=True):
-            nuclei = decode(output, threshold)
-            outlines = nuclei.outline_px + nuclei.cell_px[:, None]
-            match = match_points(field.xy_px, outlines.mean(1), MATCH_RADIUS_UM / pixel_size_um)
-            allowed = field.allowed_classes
-            true = np.where(allowed.sum(axis=1) == 1, allowed.argmax(axis=1), -1)
-            tally.add(match, true, nuclei.class_probabilities.argmax(axis=1))
-            if (instances := field.source.instances()) is not None and instances.any():
-                scale = pixel_size_um / field.source.pixel_size_um
-                painted = paint_labels(outlines * scale, *instances.shape)
-                qualities.append(panoptic_quality(instances, painted))
-        scores = {"nuclei": tally.detection[1], "detection F1": tally.detection_f1}
-        if qualities:
-            scores["PQ"] = np.mean(qualities)
-        # Where some classes have only coarse labels, a class's false calls cannot be counted.
-        if tally.by_class[:, 1].sum() == tally.detection[1]:
-            scores |= {f"F1 {name}": f1 for name, f1 in tally.class_f1.items() if not np.isnan(f1)}
-        return {key: round(float(value), 4) for key, value in scores.items()}
 
-    by_threshold = {t: {name: score(name, t) for name in datasets} for t in THRESHOLDS}
-    best = max(THRESHOLDS, key=lambda t: sum(s["detection F1"] for s in by_threshold[t].values()))
-    return best, by_threshold[best]
+class Validator:
+    """Holds validation images in memory, so callers bound how many they give it."""
+
+    def __init__(
+        self,
+        datasets: Mapping[str, tuple[Sequence[LabelledImage], Meanings]],
+        classes: Sequence[str],
+        pixel_size_um: float,
+    ) -> None:
+        self._pixel_size_um = pixel_size_um
+        self._cases: dict[str, list[_Case]] = {}
+        self._groups: dict[str, Groups] = {}
+        for name, (images, meanings) in datasets.items():
+            cases = [
+                _Case(
+                    load_field(i, pixel_size_um, classes, meanings).rgb, i.labels(), i.pixel_size_um
+                )
+                for i in images
+            ]
+            used = {label for case in cases for label in case.labels.names}
+            self._cases[name] = cases
+            self._groups[name] = Groups.of(
+                classes, {label: m for label, m in meanings.items() if label in used}
+            )
+
+    def __call__(
+        self,
+        network: CompactNetwork,
+        device: Device,
+        thresholds: Sequence[float] = THRESHOLDS,
+        renamed: NDArray[np.intp] | None = None,
+    ) -> Validation:
+        """Score the mean of detection F1 and class F1, at the threshold of best detection F1.
+
+        `renamed` turns the classes of another network into ours.
+        """
+        folded = network.folded().to(device.where, device.dtype)
+        folded.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        found = {
+            name: [find_nuclei(folded, case.rgb, min(thresholds), device) for case in cases]
+            for name, cases in self._cases.items()
+        }
+
+        def matrix(name: str, threshold: float) -> NDArray[np.int64]:
+            pairs = zip(self._cases[name], found[name], strict=True)
+            return np.sum(
+                [self._count(name, case, nuclei, threshold, renamed) for case, nuclei in pairs],
+                axis=0,
+            )
+
+        matrices = {t: {name: matrix(name, t) for name in found} for t in thresholds}
+        scores = {
+            t: [headline(m, self._groups[name]) for name, m in matrices[t].items()]
+            for t in thresholds
+        }
+        best = max(
+            thresholds, key=lambda t: np.nan_to_num(mean_defined([pair[0] for pair in scores[t]]))
+        )
+        figures = {
+            name: self._figures(name, matrices[best][name], found[name], best) for name in found
+        }
+        return Validation(
+            float(np.nan_to_num(mean_defined(scores[best]))), {"detection": best}, figures
+        )
+
+    def _count(
+        self,
+        name: str,
+        case: _Case,
+        nuclei: Nuclei,
+        threshold: float,
+        renamed: NDArray[np.intp] | None,
+    ) -> NDArray[np.int64]:
+        groups, labels = self._groups[name], case.labels
+        xy_um, classes = (
+            nuclei.outline_px.mean(axis=1) * self._pixel_size_um,
+            nuclei.class_probabilities.argmax(axis=1),
+        )
+        true = Objects(
+            labels.xy_px * case.pixel_size_um,
+            groups.labelled(labels.names),
+            labels.is_known(labels.xy_px),
+        )
+        known = labels.is_known(xy_um / case.pixel_size_um)
+        predicted = Objects(
+            xy_um, classes if renamed is None else renamed[classes], known, scores=nuclei.score
+        )
+        return count_region(true, predicted, groups, SAME_NUCLEUS_UM, threshold).by_distance
+
+    def _figures(
+        self, name: str, matrix: NDArray[np.int64], found: Sequence[Nuclei], threshold: float
+    ) -> dict[str, float]:
+        groups, (detection, mean) = self._groups[name], headline(matrix, self._groups[name])
+        qualities = []
+        for case, nuclei in zip(self._cases[name], found, strict=True):
+            if case.labels.instances is not None and case.labels.known is None:
+                rings = (
+                    nuclei.outline_px[nuclei.score >= threshold]
+                    * self._pixel_size_um
+                    / case.pixel_size_um
+                )
+                qualities.append(
+                    panoptic_quality(
+                        case.labels.instances, paint_labels(rings, *case.labels.instances.shape)
+                    )
+                )
+        figures = {
+            "nuclei": detection_counts(matrix)[1],
+            "detection F1": detection,
+            "mean class F1": mean,
+            "PQ": mean_defined(qualities),
+        }
+        scored = zip(
+            groups.names, class_f1(groups.merged(matrix)), matrix.sum(axis=1), strict=False
+        )
+        figures |= {f"F1 {group}": f1 for group, f1, labelled in scored if labelled}
+        return {
+            key: round(float(value), 4) for key, value in figures.items() if not np.isnan(value)
+        }

@@ -14,7 +14,7 @@ from qpcells.workflows.infer import InferResult, Progress, infer
 from qpcells.workflows.new import new
 
 SLIDE_NAME = "synthetic-he.tif"
-_SIZE_PX, _PIXEL_UM = (2000, 1500), 0.5
+SIZE_PX, _PIXEL_UM = (2000, 1500), 0.5
 _OVERLAY_BOX = (560, 440, 640, 440)
 
 
@@ -31,7 +31,7 @@ def demo(folder: PathLike = "qpcells-demo", *, progress: Progress | None = None)
     slide_path = path.parent / SLIDE_NAME
     if not path.exists():
         with replacing(slide_path) as partial:
-            write_pyramid(partial, render_section(*_SIZE_PX)[0], _PIXEL_UM)
+            write_pyramid(partial, render_section(*SIZE_PX)[0], _PIXEL_UM)
         new(path, slide_path, type="he")
     project = Project(path)
     if [image.name for image in project.images] != [SLIDE_NAME]:

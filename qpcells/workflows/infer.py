@@ -113,6 +113,11 @@ def infer(
         pixel_size=None if pixel_size_um is None else PixelSize.given(pixel_size_um),
         workers=workers or usable_cores(),
     )
+    if request.model and not request.model.finds_cells:
+        raise QpcellsError(
+            f"{request.model.path} only classifies cells. Run infer without it, then `qpcells "
+            "classify`."
+        )
     if not dry_run:
         require_writable(opened.path)
     opened.classes()  # a damaged class list should stop the run now, not at its end
@@ -194,7 +199,7 @@ class _Run:
 
     def analyse(self, plan: ImagePlan, slide: Slide) -> ImageResult:
         project = self.change.project
-        colours = {name: (r, g, b) for name, (r, g, b) in plan.model.card.classes.items()}
+        colours = plan.model.card.colours
         if plan.tissue:
             colours[TISSUE_CLASS] = _TISSUE_COLOUR
         with explained_write(project.folder), scratch_file(project.folder) as file:

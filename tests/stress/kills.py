@@ -77,9 +77,8 @@ def main(runs, backend="builtin"):
 
             assert study.infer(workers=1).images[0].kept == 1
             assert study.index().class_counts() == first.class_counts()
-            assert not [
-                p for p in study.folder.rglob("*") if "partial" in p.name or p.name == "staging"
-            ]
+            litter = [*study.folder.rglob("*partial"), *study.folder.rglob("staging")]
+            assert not litter, litter
     print(
         f"{runs} runs killed within {writing_s:.2f} s of writing, with nothing lost: "
         f"{dict(outcomes)}"

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from qpcells.models.compact import layout
-from qpcells.models.compact.layout import MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_PX
+from qpcells.models.compact.layout import OUTPUT_MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_PX
 
 _VOTE_REACH = 2  # in grid cells; both reaches are part of MARGIN_PX
 _RIVAL_REACH = 3
-_VOTE_SIGMA_PX = 1.5
+_VOTE_SIGMA_PX = 2.5
+_SHAPE_SHARPNESS = 3  # a loose vote counts for a nucleus, but would blur its outline
 _CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.1
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
@@ -54,13 +55,13 @@ def _pick(table: Tensor, rows: Tensor) -> Tensor:
 
 
 def decode(output: Tensor, threshold: float) -> Nuclei:
-    """Find the nuclei in the core of one tile's (C, H/4, W/4) output, margin included."""
+    """Find the nuclei in the core of one tile's output, which includes `OUTPUT_MARGIN_PX`."""
     channels, height, width = output.shape
     grid = output.permute(1, 2, 0).reshape(-1, channels).contiguous()
     vote = grid[:, layout.CENTRE].float().sigmoid()
     offset_x, offset_y = grid[:, layout.OFFSET].T.float().contiguous() * STRIDE_PX
 
-    margin = MARGIN_PX // STRIDE_PX
+    margin = OUTPUT_MARGIN_PX // STRIDE_PX
     rim = margin - _RIVAL_REACH
     rows, columns = (vote.view(height, width)[rim:-rim, rim:-rim] > _LEAST_VOTE).nonzero().T + rim
     cells = rows * width + columns
@@ -70,7 +71,8 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
     x, y = _pick(offset_x, voters) + steps_px[:, 0], _pick(offset_y, voters) + steps_px[:, 1]
     own = len(steps) // 2
     miss2 = (x - x[:, own, None]).square_() + (y - y[:, own, None]).square_()
-    votes = _pick(vote, voters) * miss2.div_(-2 * _VOTE_SIGMA_PX**2).clamp_(min=-30).exp_()
+    agreement = miss2.div_(-2 * _VOTE_SIGMA_PX**2).clamp_(min=-15).exp_()
+    votes = _pick(vote, voters) * agreement
     total = votes.sum(dim=1)
     centre_px = (
         torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
@@ -86,14 +88,16 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
         rivals = _pick(slot, _pick(cells, kept)[:, None] + steps)
         kept = kept[~_inside_a_rival(kept, rivals, steps_px, centre_px, score, grid, cells)]
     cell_px = (torch.stack([columns[kept], rows[kept]], dim=1) - margin) * STRIDE_PX
-    core_px = torch.tensor([width, height], device=grid.device) * STRIDE_PX - 2 * MARGIN_PX
+    core_px = torch.tensor([width, height], device=grid.device) * STRIDE_PX - 2 * OUTPUT_MARGIN_PX
     in_core = ((cell_px >= 0) & (cell_px < core_px)).all(dim=1)
     kept, cell_px = kept[in_core], cell_px[in_core]
 
-    shares = _pick(votes, kept) / total[kept, None]
+    shares = _pick(votes, kept) * _pick(agreement, kept) ** (_SHAPE_SHARPNESS - 1)
+    shares /= shares.sum(dim=1, keepdim=True)
     agreed = _pick(grid, _pick(voters, kept)).float().mul_(shares[..., None]).sum(dim=1)
     rays_px = _ray_lengths(agreed[:, layout.LOG_RAYS]).cpu().numpy()
-    centre = centre_px[kept].cpu().numpy() + STRIDE_PX / 2
+    sharp_px = torch.stack([(shares * _pick(axis, kept)).sum(dim=1) for axis in (x, y)], dim=1)
+    centre = sharp_px.cpu().numpy() + STRIDE_PX / 2
     return Nuclei(
         cell_px=cell_px.cpu().numpy(),
         outline_px=centre[:, None] + rays_px[..., None] * layout.RAY_DIRECTIONS,

@@ -11,6 +11,9 @@ ALIGN_PX = 16
 MARGIN_PX = 96
 """Pixels further than this from a tile's core cannot influence the nuclei found in it."""
 
+OUTPUT_MARGIN_PX = 32
+"""The part of that margin that the network's last layers and the decoding still need."""
+
 RAYS = 32
 RAY_ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)
 RAY_DIRECTIONS = np.stack([np.cos(RAY_ANGLES), np.sin(RAY_ANGLES)], axis=1)

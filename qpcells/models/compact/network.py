@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
-from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS
+from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS, MARGIN_PX, OUTPUT_MARGIN_PX
+
+WIDTHS = (16, 64, 96, 160)
 
 
 class Unit(nn.Module):
@@ -42,13 +44,17 @@ def _blocks(width: int, count: int) -> list[Unit]:
     return [Unit(width, width, 3, residual=True) for _ in range(count)]
 
 
+def _trimmed(x: Tensor, cells: int) -> Tensor:
+    return x[..., cells:-cells, cells:-cells] if cells else x
+
+
 class CompactNetwork(nn.Module):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
     Kernel sizes and depths are fixed, because `layout.MARGIN_PX` follows from them.
     """
 
-    def __init__(self, classes: int, widths: Sequence[int] = (16, 64, 96, 160)) -> None:
+    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS) -> None:
         super().__init__()
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
@@ -62,13 +68,18 @@ class CompactNetwork(nn.Module):
         nn.init.zeros_(self.head.bias)
         nn.init.constant_(self.head.bias[CENTRE], -3.0)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, trim_px: int = 0) -> Tensor:
         x4 = self.down4(x)
         x8 = self.down8(x4)
-        x8 = self.up8(functional.interpolate(self.down16(x8), scale_factor=2).add_(x8))
-        x4 = self.up4(functional.interpolate(x8, scale_factor=2).add_(x4))
+        x16 = _trimmed(self.down16(x8), trim_px // 16)
+        x8 = self.up8(functional.interpolate(x16, scale_factor=2).add_(_trimmed(x8, trim_px // 8)))
+        x4 = self.up4(functional.interpolate(x8, scale_factor=2).add_(_trimmed(x4, trim_px // 4)))
         output: Tensor = self.head(x4)
         return output
+
+    def on_tiles(self, x: Tensor) -> Tensor:
+        """Take tiles with `MARGIN_PX`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
+        return self.forward(x, MARGIN_PX - OUTPUT_MARGIN_PX)
 
     def folded(self) -> "CompactNetwork":
         """Return a copy for inference, with one convolution and one ReLU a unit."""

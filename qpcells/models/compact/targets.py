@@ -31,18 +31,19 @@ def make_targets(
     xy_px: list[NDArray[np.float32]],
     rays_px: list[NDArray[np.float32]],
     allowed_classes: list[NDArray[np.bool_]],
-    size_px: int,
+    known: NDArray[np.float32],
 ) -> Targets:
     """Build the targets of a batch of square crops.
 
     Each list holds one array a crop: centres (N, 2); rays (N, RAYS), NaN for a click;
     and the classes that each nucleus may have (N, classes), all of them when unknown.
+    `known` is 1 at the grid cells where every nucleus is labelled; elsewhere only class is taught.
     """
-    side = size_px // STRIDE_PX
+    side = known.shape[1]
     axis = (np.arange(side, dtype=np.float32) + 0.5) * STRIDE_PX
     centre = np.zeros((len(xy_px), side * side), np.float32)
     # A nucleus on the crop's rim is cut, so its centre cannot be judged.
-    known = np.pad(np.ones((side - 2, side - 2), np.float32), 1)
+    inner = np.pad(np.ones((side - 2, side - 2), np.float32), 1)
     parts = []
     for crop, (xy, rays, allowed) in enumerate(zip(xy_px, rays_px, allowed_classes, strict=True)):
         if not len(xy):
@@ -56,7 +57,7 @@ def make_targets(
         centre[crop] = np.exp(np.maximum(distance2 / (-2 * CENTRE_SIGMA_PX**2), -30))
         # A large nucleus has an uncertain centre, so more of its cells learn to vote for it.
         reach = np.fmax(0.45 * rays.mean(axis=1), 1.15 * CENTRE_SIGMA_PX)[owner]
-        near = np.flatnonzero((distance2 < 4.5 * reach**2) & (known.ravel() > 0))
+        near = np.flatnonzero((distance2 < 4.5 * reach**2) & (inner.ravel() > 0))
         owner, reach = owner[near], reach[near]
         weight = np.exp(distance2[near] / (-2 * reach**2)) * STRIDE_PX**2 / (2 * np.pi * reach**2)
         offset = xy[owner] - np.stack([axis[near % side], axis[near // side]], axis=1)
@@ -64,7 +65,7 @@ def make_targets(
     index, weight, offset, rays, allowed = (np.concatenate(p) for p in zip(*parts, strict=True))
     return Targets(
         centre=torch.from_numpy(centre.reshape(-1, side, side)),
-        known=torch.from_numpy(known),
+        known=torch.from_numpy(known * inner),
         cell_index=torch.from_numpy(index),
         weight=torch.from_numpy(weight),
         offset=torch.from_numpy(offset / STRIDE_PX),
@@ -98,9 +99,10 @@ def compact_losses(output: Tensor, targets: Targets, class_weights: Tensor) -> d
     class_weight = torch.where(allowed, class_weights, torch.inf).amin(dim=1)
 
     weight = targets.weight / nuclei
+    placed = weight * targets.known.flatten().index_select(0, targets.cell_index)
     return {
         "centre": centre / nuclei * 0.5,
-        "offset": (weight * offset).sum() * 1.0,
-        "outline": (weight * targets.outlined * (union - overlap)).sum() * 3.0,
+        "offset": (placed * offset).sum(),
+        "outline": (placed * targets.outlined * (union - overlap)).sum() * 3.0,
         "class": (weight * class_weight * wrong_class).sum() * 0.7,
     }

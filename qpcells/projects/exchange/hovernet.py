@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from qpcells.core.cells import CONFIDENCE
 from qpcells.core.classes import tidy_class
 from qpcells.core.shapes import shape_of_ring
 from qpcells.projects.exchange.features import Feature, Imported
@@ -40,7 +41,7 @@ def read_hovernet(document: Mapping[str, Any], type_info: Mapping[str, Any]) -> 
         if shape.is_empty and len(ring):
             shape = shapely.multipoints(ring).convex_hull.buffer(0.5, cap_style="square")
         probability = nucleus.get("type_prob")
-        measurements = {} if probability is None else {"Confidence": float(probability)}
+        measurements = {} if probability is None else {CONFIDENCE: float(probability)}
         imported.features.append(
             Feature(shape, "detection", tidy_class(str(name)), measurements=measurements)
         )

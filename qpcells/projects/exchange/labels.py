@@ -43,7 +43,8 @@ def _require_size(shape: tuple[int, ...]) -> None:
         raise ValueError(f"it has over {MAX_LABEL_PIXELS:,} pixels")
 
 
-def read_labels(data: bytes, path: Path) -> Imported:
+def load_labels(data: bytes, path: Path) -> NDArray[np.integer]:
+    """Return a label image with small numbers, or raise `ValueError`."""
     try:
         labels = _load(data, path).squeeze()
     except Exception as error:  # each codec has errors of its own
@@ -64,6 +65,11 @@ def read_labels(data: bytes, path: Path) -> Imported:
         labels = ndimage.label(labels)[0]
     elif not (labels.dtype.kind in "ui" and len(numbers) and numbers[-1] <= 10 * len(numbers)):
         labels = np.searchsorted(numbers, labels, side="right")
+    return labels
+
+
+def read_labels(data: bytes, path: Path) -> Imported:
+    labels = load_labels(data, path)
     boxes = enumerate(ndimage.find_objects(labels), 1)
     shapes = (
         trace(labels[box] == number, box[1].start, box[0].start) for number, box in boxes if box

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from qpcells.core.cells import Cells
+from qpcells.core.cells import DETECTION_SCORE, Cells
 from qpcells.core.classes import UNCLASSIFIED, tidy_class
 from qpcells.core.errors import QpcellsError
 from qpcells.core.tables import as_text, read_table
@@ -101,7 +101,7 @@ def write_points(
             "x": cells.index.xy_px[:, 0].round(2).tolist(),
             "y": cells.index.xy_px[:, 1].round(2).tolist(),
             "class": [names[row] for row in cells.index.class_index],
-            "score": [f"{v:.4f}".replace("nan", "") for v in cells.measurement("Detection score")],
+            "score": [f"{v:.4f}".replace("nan", "") for v in cells.measurement(DETECTION_SCORE)],
         }
         writer.writerows(zip(*(values[name] for name in columns), strict=True))
     text.detach()

@@ -25,6 +25,7 @@ from qpcells.projects.javastream.nodes import (
     PrimitiveArray,
     String,
 )
+from qpcells.projects.javastream.nodes import class_name as class_name_of
 from qpcells.projects.javastream.records import Records
 from qpcells.projects.javastream.template import Template
 from qpcells.projects.qpdata import classes
@@ -109,6 +110,16 @@ class ObjectBuilder:
             _outline_node(cells.outlines, row, plane),
             Block(_NO_PROBABILITY),
             *([_outline_node(cells.nuclei, row, plane)] if kind == "cell" else []),
+        )
+
+    def updated(
+        self, detection: PathObject, class_name: str | None, values: Mapping[str, float]
+    ) -> Instance:
+        """Return a copy of a detection with more measurements, and a new class if one is given."""
+        double = class_name_of(detection.measurement_list) not in ("", classes.FLOAT_LIST.name)
+        measurements = self._measurements({**detection.measurements, **values}, double)
+        return detection.copied(
+            detection.class_node if class_name is None else self._class(class_name), measurements
         )
 
     def pack(self, cells: Cells, file: BinaryIO) -> tuple[Records, np.ndarray]:

@@ -82,11 +82,13 @@ class PathObject:
         else:
             optional, at = 2, 4 if class_name(items[2]) == classes.METADATA_MAP.name else 3
         self._metadata = self.measurement_list = None
-        for part in items[optional:at]:
+        self._measurements_at: int | None = None
+        for place, part in enumerate(items[optional:at], optional):
             if class_name(part) == classes.METADATA_MAP.name:
                 self._metadata = part
-            elif part is not None:
-                self.measurement_list = expect(part, Instance, "a measurement list")
+            elif part is not None or self._measurements_at is None:
+                self.measurement_list = part and expect(part, Instance, "a measurement list")
+                self._measurements_at = place
         self._count_at = at
         left = _int32(items[at], "a child count")
         while left > 0:
@@ -96,12 +98,18 @@ class PathObject:
             raise DamagedStreamError("an object's children do not match their count")
         self._children_end = at = at + 1
 
-        self.locked, self._class, self.roi, self.nucleus, self._tail = False, None, None, None, b""
+        self.locked, self.class_node, self.roi, self.nucleus, self._tail = (
+            False,
+            None,
+            None,
+            None,
+            b"",
+        )
         if self.kind != "root":
             if class_name(items[at]) == classes.BOOLEAN.name:
                 self.locked = bool(number(items[at], "value", "a lock"))
                 at += 1
-            self._class, self.roi = items[at], items[at + 1]
+            self._class_at, self.class_node, self.roi = at, items[at], items[at + 1]
             self._tail = expect(items[at + 2], Block, "a class probability").data
             self.nucleus = items[at + 3] if self.kind == "cell" else None
 
@@ -115,6 +123,16 @@ class PathObject:
         count = Block(sum(map(_size, children)).to_bytes(4))
         self._items[self._count_at : self._children_end] = [count, *children]
         self._children_end = self._count_at + 1 + len(children)
+
+    def copied(self, class_node: Instance | None, measurement_list: Instance | None) -> Instance:
+        """Return a detection that shares all its parts but its class and its measurements."""
+        items = list(self._items)
+        items[self._class_at] = class_node
+        if self._measurements_at is None:
+            items[3:4] = [Block((self._count_at - 3).to_bytes(4)), measurement_list]
+        else:
+            items[self._measurements_at] = measurement_list
+        return Instance(self.node.descriptor, [items])
 
     def append(self, child: Any) -> None:
         count = _int32(self._items[self._count_at], "a child count") + _size(child)
@@ -141,7 +159,7 @@ class PathObject:
     @property
     def class_name(self) -> str:
         names: list[str] = []
-        link = self._class
+        link = self.class_node
         for _ in range(MAX_CLASS_DEPTH):
             if link is None:
                 return ": ".join(reversed(names))
@@ -153,7 +171,9 @@ class PathObject:
 
     @property
     def class_colour(self) -> Colour | None:
-        return self._class and _colour(expect(self._class, Instance, "a class").get("colorRGB"))
+        return self.class_node and _colour(
+            expect(self.class_node, Instance, "a class").get("colorRGB")
+        )
 
     def _metadata_nodes(self) -> dict[str, Any]:
         parts = self._metadata.extra()[1:3] if self._metadata else []

@@ -1,0 +1,1 @@
+"""The commands. Each parses, calls one function of `qpcells`, and prints."""

@@ -1,0 +1,267 @@
+"""Commands that learn from a pathologist, and that put what was learned to use."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import qpcells
+from qpcells.commands.options import (
+    Backend,
+    Device,
+    DryRun,
+    Images,
+    MissingPixelSize,
+    ProjectArgument,
+    Regions,
+    Slides,
+    Type,
+)
+from qpcells.terminal import learning
+from qpcells.terminal.output import run
+
+if TYPE_CHECKING:
+    from qpcells.workflows.train import TrainResult
+
+app = typer.Typer()
+
+ClassMap = Annotated[
+    Path | None, typer.Option(metavar="TABLE", help="Rows of label, class: what each label means.")
+]
+Balanced = Annotated[
+    bool, typer.Option("--balanced", help="A ResNet takes all classes as equally common.")
+]
+DatasetPixelSize = Annotated[
+    float | None,
+    typer.Option(metavar="UM", help="Overrides a dataset's; fills in for a project's."),
+]
+
+
+@app.command()
+def review(
+    project: ProjectArgument,
+    uncertain: Annotated[int, typer.Option(metavar="N", help="Fields to learn from.")] = 6,
+    random: Annotated[int, typer.Option(metavar="N", help="Fields to measure the error with.")] = 6,
+    size: Annotated[float, typer.Option(metavar="UM", help="A field's side.")] = 100,
+    seed: Annotated[int, typer.Option(metavar="N", help="Of the random fields.")] = 0,
+    image: Images = None,
+    pixel_size: MissingPixelSize = None,
+    dry_run: DryRun = False,
+    backend: Backend = "auto",
+) -> None:
+    """Add small fields for a pathologist to correct."""
+    run(
+        lambda: qpcells.review(
+            project,
+            uncertain=uncertain,
+            random=random,
+            size_um=size,
+            seed=seed,
+            images=image,
+            pixel_size_um=pixel_size,
+            dry_run=dry_run,
+            backend=backend,
+        ),
+        lambda result: learning.show_review(result, dry_run),
+    )
+
+
+@app.command()
+def export(
+    project: ProjectArgument,
+    dataset: Annotated[Path, typer.Argument(metavar="DATASET", help="A new folder.")],
+    image: Images = None,
+    with_predictions: Annotated[
+        bool, typer.Option("--with-predictions", help="Take unreviewed detections as labels too.")
+    ] = False,
+    slides: Slides = None,
+    pixel_size: MissingPixelSize = None,
+) -> None:
+    """Write the labelled regions as a training set."""
+    run(
+        lambda: qpcells.export(
+            project,
+            dataset,
+            images=image,
+            with_predictions=with_predictions,
+            slides=slides,
+            pixel_size_um=pixel_size,
+        ),
+        learning.show_export,
+    )
+
+
+@app.command()
+def train(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="SOURCE...", help="Projects or datasets.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The model file to write.")],
+    recipe: Annotated[
+        str | None,
+        typer.Option(metavar="compact|resnet18|resnet18-batchnorm", help="By default compact."),
+    ] = None,
+    start: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="MODEL|scratch", help="By default the shipped model, or ImageNet."
+        ),
+    ] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="M", help="The longest that it may take, all folds together."),
+    ] = None,
+    folds: Annotated[
+        int | None, typer.Option(metavar="N", help="Cross-validate by patient.")
+    ] = None,
+    stratify: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Each fold must hold every value of this metadata."),
+    ] = None,
+    folds_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Reuse these folds, or save them here.")
+    ] = None,
+    class_map: ClassMap = None,
+    type: Type = None,
+    pixel_size: DatasetPixelSize = None,
+    slides: Slides = None,
+    device: Device = "auto",
+    dry_run: DryRun = False,
+) -> None:
+    """Train a model. Run it again to resume."""
+    from qpcells.terminal.training import TerminalTraining
+
+    def work() -> "TrainResult":
+        with TerminalTraining(dry_run) as progress:
+            return qpcells.train(
+                sources,
+                out,
+                recipe=recipe,
+                start=start,
+                minutes=minutes,
+                folds=folds,
+                stratify=stratify,
+                folds_file=folds_file,
+                class_map=class_map,
+                type=type,
+                pixel_size_um=pixel_size,
+                slides=slides,
+                device=device,
+                dry_run=dry_run,
+                progress=progress,
+            )
+
+    run(work, learning.show_train)
+
+
+def _class_count(text: str) -> tuple[str, int]:
+    name, _, count = text.rpartition("=")
+    if not count.strip().isdecimal():
+        raise typer.BadParameter(f"'{text}' is not CLASS=COUNT", param_hint="--really")
+    return name.strip(), int(count)
+
+
+@app.command()
+def evaluate(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A project or a dataset.")],
+    model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="May be repeated. With none, a project's detections are scored.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where the page and the JSON go.")
+    ] = Path("evaluation"),
+    split: Annotated[
+        str | None,
+        typer.Option(metavar="test|validation|train", help="By default the first that there is."),
+    ] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Give scores by this metadata.")
+    ] = None,
+    class_map: ClassMap = None,
+    radius: Annotated[
+        float, typer.Option(metavar="UM", help="How far apart a pair's centres may be.")
+    ] = 3,
+    at_labels: Annotated[
+        bool, typer.Option("--at-labels", help="Only classify the labelled nuclei.")
+    ] = False,
+    balanced: Balanced = False,
+    really: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CLASS=COUNT", help="So many of the parent's labels are of this class."
+        ),
+    ] = None,
+    pixel_size: DatasetPixelSize = None,
+    slides: Slides = None,
+    device: Device = "auto",
+) -> None:
+    """Score a model, or a project's detections, against labels."""
+    counts = dict(map(_class_count, really or []))
+    run(
+        lambda: qpcells.evaluate(
+            source,
+            model=model,
+            out=out,
+            split=split,
+            by=by,
+            class_map=class_map,
+            radius_um=radius,
+            at_labels=at_labels,
+            balanced=balanced,
+            really=counts,
+            pixel_size_um=pixel_size,
+            slides=slides,
+            device=device,
+        ),
+        learning.show_evaluate,
+    )
+
+
+@app.command()
+def classify(
+    project: ProjectArgument,
+    model: Annotated[str, typer.Option(metavar="NAME|FILE", help="Any recipe's model.")],
+    image: Images = None,
+    region: Regions = None,
+    balanced: Balanced = False,
+    slides: Slides = None,
+    pixel_size: MissingPixelSize = None,
+    device: Device = "auto",
+    backend: Backend = "auto",
+) -> None:
+    """Classify existing detections, whoever made them."""
+    run(
+        lambda: qpcells.classify(
+            project,
+            model=model,
+            images=image,
+            regions=region,
+            balanced=balanced,
+            slides=slides,
+            pixel_size_um=pixel_size,
+            device=device,
+            backend=backend,
+        ),
+        learning.show_update,
+    )
+
+
+@app.command()
+def measure(
+    project: ProjectArgument,
+    image: Images = None,
+    slides: Slides = None,
+    pixel_size: MissingPixelSize = None,
+    backend: Backend = "auto",
+) -> None:
+    """Measure existing detections, whoever made them."""
+    run(
+        lambda: qpcells.measure(
+            project, images=image, slides=slides, pixel_size_um=pixel_size, backend=backend
+        ),
+        learning.show_update,
+    )

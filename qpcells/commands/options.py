@@ -1,0 +1,38 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ProjectArgument = Annotated[
+    Path, typer.Argument(metavar="PROJECT", help="A .qpproj file or its folder.")
+]
+Images = Annotated[
+    list[str] | None,
+    typer.Option("--image", metavar="NAME", help="Only this image; may be repeated."),
+]
+Slides = Annotated[
+    list[Path] | None,
+    typer.Option("--slides", metavar="DIR", help="Look here for slides that have moved."),
+]
+Type = Annotated[
+    str | None, typer.Option("--type", metavar="he|ihc|fluorescence", help="The kind of image.")
+]
+Backend = Annotated[
+    str,
+    typer.Option(metavar="auto|paquo|builtin", help="What writes: your QuPath, or pure Python."),
+]
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would be done, and write nothing.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Regions = Annotated[
+    list[str] | None, typer.Option(metavar="CLASS", help="Only annotations of this class.")
+]
+MissingPixelSize = Annotated[
+    float | None, typer.Option(metavar="UM", help="For images that have none.")
+]
+Device = Annotated[
+    str, typer.Option(metavar="auto|cpu|cuda[:N]|mps", help="Where the network runs.")
+]

@@ -1,0 +1,1 @@
+"""Labelled images: from projects, from our own exports, and from the layouts that users bring."""

@@ -1,0 +1,88 @@
+"""A labelled image, whatever it came from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from qpcells.core.errors import QpcellsError
+from qpcells.core.files import read_limited
+from qpcells.core.pixels import Rgb
+
+TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
+MAX_PICTURE_BYTES = 500_000_000
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The nuclei of one image, in its own pixels. A pixel's centre is at +0.5."""
+
+    xy_px: NDArray[np.float64]
+    names: Sequence[str]
+    """Each one's class; empty if it is unknown."""
+    instances: NDArray[np.int32] | None = None
+    """Nucleus `n` has the number `n + 1`. One that was only clicked has no pixels."""
+    known: NDArray[np.bool_] | None = None
+    """Where every nucleus is labelled; None if everywhere. Labels elsewhere teach only class."""
+
+    @classmethod
+    def of_instances(cls, instances: NDArray, names: Mapping[int, str] | None = None) -> "Labels":
+        """Take a label image with any numbering, and perhaps a class for each number."""
+        numbers, inverse = np.unique(np.append(0, instances), return_inverse=True)
+        rows = inverse[1:].reshape(instances.shape).astype(np.int32)
+        y, x = np.nonzero(rows)
+        sums = [np.bincount(rows[y, x], w, len(numbers))[1:] for w in (x + 0.5, y + 0.5, None)]
+        classes = [(names or {}).get(int(number), "") for number in numbers[1:]]
+        return cls(np.column_stack(sums[:2]) / sums[2][:, None], classes, rows)
+
+    def is_known(self, xy_px: NDArray[np.floating]) -> NDArray[np.bool_]:
+        """Mark the points that lie where every nucleus is labelled."""
+        return within(self.known, xy_px)
+
+
+def within(mask: NDArray[np.bool_] | None, xy_px: NDArray[np.floating]) -> NDArray[np.bool_]:
+    if mask is None:
+        return np.ones(len(xy_px), bool)
+    x, y = np.clip(xy_px, 0, np.array(mask.shape[::-1]) - 1).astype(int).T
+    return mask[y, x]
+
+
+@dataclass(frozen=True)
+class LabelledImage:
+    """Pixels and labels load on demand, so a dataset of any size fits in memory."""
+
+    id: str
+    patient: str
+    pixel_size_um: float
+    rgb: Callable[[], Rgb]
+    labels: Callable[[], Labels]
+    split: str = TRAIN
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """Keys are in lower case."""
+
+
+def read_picture(
+    path: Path, flags: int = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+) -> NDArray:
+    data = np.frombuffer(read_limited(path, MAX_PICTURE_BYTES), np.uint8)
+    picture = cv2.imdecode(data, flags) if len(data) else None
+    if picture is None:
+        raise QpcellsError(f"{path} is not a readable picture. Copy the dataset again.")
+    return picture
+
+
+def split_named(words: Sequence[str]) -> str:
+    """Tell a split from folder names or a manifest's cell; the last word that says one counts."""
+    for word in reversed([word.casefold() for word in words]):
+        for mark, split in (("test", TEST), ("val", VALIDATION), ("train", TRAIN)):
+            if (
+                word.startswith(mark)
+                or f" {mark}" in word.replace("_", " ")
+                or f"{mark}data" in word
+            ):
+                return split
+    return TRAIN

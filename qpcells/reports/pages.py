@@ -1,0 +1,41 @@
+"""Pages that need nothing but a browser. Users' text is always escaped."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from qpcells.core.files import write_whole
+from qpcells.reports import plots
+
+
+def number(value: Any, digits: int = 3) -> str:
+    if isinstance(value, float):
+        return "n/a" if math.isnan(value) else f"{value:,.{digits}f}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def interval(bounds: Sequence[float]) -> str:
+    return "n/a" if math.isnan(bounds[0]) else f"{number(bounds[0])} to {number(bounds[1])}"
+
+
+def _write(path: Path, template: str, **values: Any) -> None:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("qpcells.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters.update(n=number, interval=interval)
+    write_whole(
+        path, pages.get_template(template).render(plots=plots, **values).encode(errors="replace")
+    )
+
+
+def write_model_card(path: Path, card: object) -> None:
+    _write(path, "model_card.html", card=card)
+
+
+def write_evaluation(path: Path, figures: Mapping[str, Any]) -> None:
+    _write(path, "evaluation.html", **figures)

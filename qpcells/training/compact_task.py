@@ -1,0 +1,154 @@
+"""Training the compact network, from scratch or from another model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from qpcells.core.regions import SAME_NUCLEUS_UM
+from qpcells.evaluation.matching import match_points
+from qpcells.models.compact.layout import CLASS_LOGITS, RAYS
+from qpcells.models.compact.network import CompactNetwork, normalise
+from qpcells.models.compact.targets import Targets, compact_losses
+from qpcells.models.devices import Device
+from qpcells.models.store import Model
+from qpcells.training.fields import STORED_RAYS, Field
+from qpcells.training.loop import Validation
+from qpcells.training.optimiser import make_optimisers
+from qpcells.training.sampling import Sampler
+from qpcells.training.validation import THRESHOLDS, Validator, find_nuclei
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A short warm-up, a plateau, then a straight fall to zero."""
+
+    crops_per_step: int = 16
+    rate: float = 0.01
+    weight_decay: float = 0.03
+    falling_share: float = 0.7
+    warm_up_steps: int = 100
+
+
+def balance(class_counts: Tensor) -> Tensor:
+    """Weight rare classes up by a fourth root: more would make the model over-call them."""
+    share = class_counts.clamp(min=1) / class_counts.clamp(min=1).sum()
+    weights = share**-0.25
+    return (weights / (weights * share).sum()).float()
+
+
+@dataclass
+class CompactTask:
+    network: nn.Module
+    sampler: Sampler
+    validator: Validator
+    schedule: Schedule
+    fixed_threshold: float | None = None
+    """Given when no label says where nuclei are not: then only the classes are learned."""
+
+    def __post_init__(self) -> None:
+        self._class_weights = balance(torch.from_numpy(self.sampler.class_counts))
+        self.network.train(self.fixed_threshold is None)
+        for name, parameter in self.network.named_parameters():
+            parameter.requires_grad_(self.fixed_threshold is None or name.startswith("head."))
+
+    def batch(self, key: Sequence[int]) -> Sequence[Tensor]:
+        rgb, targets = self.sampler.batch(key, self.schedule.crops_per_step)
+        return rgb, *targets
+
+    def losses(
+        self, network: nn.Module, batch: Sequence[Tensor], dtype: torch.dtype
+    ) -> dict[str, Tensor]:
+        rgb, *targets = batch
+        with torch.autocast(rgb.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            output = network(normalise(rgb, dtype))
+        return compact_losses(output, Targets(*targets), self._class_weights.to(rgb.device))
+
+    def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
+        if self.fixed_threshold is not None:
+            return [
+                torch.optim.Adam([p for p in self.network.parameters() if p.requires_grad], 0.01)
+            ]
+        return make_optimisers(self.network, self.schedule.rate, self.schedule.weight_decay, dtype)
+
+    def set_rates(
+        self, optimisers: Sequence[torch.optim.Optimizer], step: int, progress: float
+    ) -> None:
+        factor = min(
+            (step + 1) / self.schedule.warm_up_steps,
+            1,
+            (1 - progress) / self.schedule.falling_share,
+        )
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * factor
+
+    def validate(self, device: Device) -> Validation:
+        assert isinstance(self.network, CompactNetwork)
+        return self.validator(
+            self.network, device, [self.fixed_threshold] if self.fixed_threshold else THRESHOLDS
+        )
+
+
+class Start:
+    """The model that is fine-tuned, and how its classes fall among the user's."""
+
+    def __init__(self, model: Model, classes: int, device: Device) -> None:
+        network = model.network()
+        assert isinstance(network, CompactNetwork)
+        self.model, self.network, self._device = model, network, device
+        self._folded = network.folded().to(device.where, device.dtype)
+        self._together = np.full((classes, len(model.card.classes)), 1e-3)
+
+    def study(self, field: Field) -> Field:
+        """Count how the classes meet, and lend our outlines to the nuclei that were only clicked.
+
+        Without those, training on clicks would let the outlines decay.
+        """
+        nuclei = find_nuclei(self._folded, field.rgb, min(THRESHOLDS), self._device)
+        centres = nuclei.outline_px.mean(axis=1)
+        match = match_points(field.xy_px, centres, SAME_NUCLEUS_UM / self.model.card.pixel_size_um)
+        named = match.where(field.classes[match.label_index] >= 0)
+        np.add.at(
+            self._together,
+            field.classes[named.label_index],
+            nuclei.class_probabilities[named.prediction_index],
+        )
+        clicks = match.where(np.isnan(field.rays_px[match.label_index, 0]))
+        lengths = np.linalg.norm(nuclei.outline_px - centres[:, None], axis=2)[
+            clicks.prediction_index
+        ]
+        xy, rays = field.xy_px.copy(), field.rays_px.copy()
+        xy[clicks.label_index] = centres[clicks.prediction_index]
+        finer = lengths.repeat(STORED_RAYS // RAYS, axis=1)
+        rays[clicks.label_index] = (finer + np.roll(finer, -1, axis=1)) / 2
+        return replace(field, xy_px=xy, rays_px=rays)
+
+    def renamed(self, classes: Sequence[str]) -> NDArray[np.intp]:
+        """Return the user's class for each of the model's: its namesake, or what it meets most."""
+        most = self._together.argmax(axis=0)
+        return np.array(
+            [
+                classes.index(n) if n in classes else m
+                for n, m in zip(self.model.card.classes, most, strict=True)
+            ]
+        )
+
+    @torch.no_grad()
+    def adapted(self, classes: Sequence[str]) -> CompactNetwork:
+        """Return the network with the user's classes, each starting as a blend of the old ones."""
+        blend = self._together / self._together.sum(axis=1, keepdims=True)
+        for column, name in enumerate(self.model.card.classes):
+            if name in classes:
+                blend[classes.index(name)] = np.eye(blend.shape[1])[column]
+        network, weights = (
+            CompactNetwork(len(classes), **self.model.card.network),
+            self.network.state_dict(),
+        )
+        for key in ("head.weight", "head.bias"):
+            rows = torch.tensordot(torch.from_numpy(blend).float(), weights[key][CLASS_LOGITS], 1)
+            weights[key] = torch.cat([weights[key][: CLASS_LOGITS.start], rows])
+        network.load_state_dict(weights)
+        return network

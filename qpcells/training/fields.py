@@ -1,0 +1,123 @@
+"""Labelled images at a model's scale, kept on disk."""
+
+import os
+import pickle
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import BinaryIO
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from qpcells.core.compiled import compiled
+from qpcells.core.errors import QpcellsError
+from qpcells.datasets.labelled import LabelledImage
+from qpcells.datasets.vocabulary import Meanings
+
+STORED_RAYS = 64
+"""More than the network predicts, so that a rotated outline can be resampled."""
+
+_CACHED_FIELDS = 48
+
+
+@dataclass(frozen=True)
+class Field:
+    """`rays_px` is NaN for a nucleus with no outline. `known` is as in `Labels`."""
+
+    rgb: NDArray[np.uint8]
+    xy_px: NDArray[np.float32]
+    rays_px: NDArray[np.float32]
+    allowed_classes: NDArray[np.bool_]
+    known: NDArray[np.bool_] | None = None
+
+    @property
+    def classes(self) -> NDArray[np.intp]:
+        """Each nucleus's class, or -1 if its label allows several."""
+        allowed = self.allowed_classes
+        return np.where(allowed.sum(axis=1) == 1, allowed.argmax(axis=1), -1)
+
+
+def load_field(
+    image: LabelledImage, pixel_size_um: float, classes: Sequence[str], meanings: Meanings
+) -> Field:
+    """Rescale an image and its labels. A label with no meaning allows every class."""
+    rgb, labels, scale = image.rgb(), image.labels(), image.pixel_size_um / pixel_size_um
+    if any(
+        mask is not None and mask.shape != rgb.shape[:2]
+        for mask in (labels.instances, labels.known)
+    ):
+        raise QpcellsError(
+            f"The picture and the mask of {image.id} differ in size. Make the mask again."
+        )
+    if scale != 1:
+        method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
+        rgb = np.asarray(cv2.resize(rgb, None, fx=scale, fy=scale, interpolation=method), np.uint8)
+    known = labels.known
+    if known is not None:
+        known = (
+            cv2.resize(
+                known.astype(np.uint8), rgb.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT
+            )
+            > 0
+        )
+    rays = np.full((len(labels.names), STORED_RAYS), np.nan)
+    if labels.instances is not None:
+        cast = cast_rays(labels.instances, labels.xy_px)
+        outlined = cast.any(axis=1)
+        rays[outlined] = np.maximum(cast[outlined] * scale, 0.75)
+    allowed = [[name in meanings.get(label, classes) for name in classes] for label in labels.names]
+    return Field(
+        rgb=rgb,
+        xy_px=(labels.xy_px * scale).astype(np.float32),
+        rays_px=rays.astype(np.float32),
+        allowed_classes=np.array(allowed, bool).reshape(-1, len(classes)),
+        known=known,
+    )
+
+
+class FieldStore:
+    """A list of fields in a nameless file, so that memory does not grow with the dataset."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._lock = file, threading.Lock()
+        self._offsets: list[int] = []
+        self.field = lru_cache(_CACHED_FIELDS)(self._load)
+
+    def append(self, field: Field) -> int:
+        with self._lock:
+            self._offsets.append(self._file.seek(0, os.SEEK_END))
+            pickle.dump(field, self._file, pickle.HIGHEST_PROTOCOL)
+        return len(self._offsets) - 1
+
+    def _load(self, number: int) -> Field:
+        with self._lock:
+            self._file.seek(self._offsets[number])
+            return pickle.load(self._file)  # noqa: S301 - our own file, which has no name
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def __iter__(self) -> Iterator[Field]:
+        return map(self._load, range(len(self)))
+
+
+@compiled
+def cast_rays(instances: NDArray[np.int32], xy_px: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Measure from each centre to its instance's edge, stepping over small gaps."""
+    step_px, gap_px = 0.25, 4.0
+    height, width = instances.shape
+    rays = np.zeros((len(xy_px), STORED_RAYS))
+    for ray in range(STORED_RAYS):
+        angle = 2 * np.pi * ray / STORED_RAYS
+        dx, dy = np.cos(angle), np.sin(angle)
+        for nucleus in range(len(xy_px)):
+            distance = step_px / 2
+            while distance < rays[nucleus, ray] + gap_px:
+                x, y = xy_px[nucleus, 0] + distance * dx, xy_px[nucleus, 1] + distance * dy
+                if 0 <= x < width and 0 <= y < height and instances[int(y), int(x)] == nucleus + 1:
+                    rays[nucleus, ray] = distance + step_px / 2
+                distance += step_px
+    return rays

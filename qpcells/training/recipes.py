@@ -1,0 +1,160 @@
+"""Turn a plan into a task for the loop, for each recipe."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from qpcells.core.errors import QpcellsError
+from qpcells.core.images import ImageType
+from qpcells.datasets.vocabulary import Meanings
+from qpcells.models.compact.network import WIDTHS, CompactNetwork
+from qpcells.models.devices import Device
+from qpcells.models.imagenet import imagenet_weights
+from qpcells.models.resnet import PatchResNet
+from qpcells.models.store import Model
+from qpcells.training.compact_task import CompactTask, Schedule, Start
+from qpcells.training.fields import Field, FieldStore, load_field
+from qpcells.training.loop import Task, Validation
+from qpcells.training.patch_task import PAPER_BATCH, PAPER_STEPS, Patches, PatchTask
+from qpcells.training.planning import Split, Surveyed
+from qpcells.training.sampling import Sampler, Style
+from qpcells.training.validation import Validator
+
+_FROM_SCRATCH = Schedule()
+_FINE_TUNING = Schedule(
+    crops_per_step=8, rate=0.002, weight_decay=0.01, falling_share=0.9, warm_up_steps=30
+)
+_VALIDATION_PIXELS, _TEST_PIXELS = 8e6, 64e6
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: str
+    start: Model | None
+    imagenet: bool
+    classes: list[str]
+    meanings: Meanings
+    stain: ImageType
+    pixel_size_um: float
+
+    def fields(self, images: Sequence[Surveyed]) -> Iterator[Field]:
+        return (
+            load_field(s.image, self.pixel_size_um, self.classes, self.meanings) for s in images
+        )
+
+
+@dataclass(frozen=True)
+class Prepared:
+    task: Task
+    network: dict[str, Any]
+    settings: dict[str, Any]
+    most_steps: float
+    """More than this would only overfit."""
+    start: Validation | None
+    """How the starting model does, with its classes renamed."""
+    score: Callable[[Sequence[Surveyed], dict[str, float]], Validation]
+    """Scores the trained network on other images, at given thresholds."""
+
+
+def _validator(setup: Setup, images: Sequence[Surveyed], most_pixels: float) -> Validator:
+    """Take a random part of the images, so that time and memory do not grow with the dataset."""
+    chosen, pixels = [], 0.0
+    for row in np.random.default_rng(0).permutation(len(images)):
+        if pixels < most_pixels:
+            chosen.append(image := images[row].image)
+            pixels += image.rgb()[..., 0].size * (image.pixel_size_um / setup.pixel_size_um) ** 2
+    return Validator({"validation": (chosen, setup.meanings)}, setup.classes, setup.pixel_size_um)
+
+
+def _compact(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
+    start = setup.start and Start(setup.start, len(setup.classes), device)
+    complete = any(surveyed.complete for surveyed in split.training)
+    if not (start or (complete and any(surveyed.outlined for surveyed in split.training))):
+        raise QpcellsError(
+            "Training from scratch needs regions in which every nucleus is outlined. Leave out "
+            "--from scratch."
+        )
+    store, pixels = FieldStore(scratch), 0
+    for field in setup.fields(split.training):
+        store.append(start.study(field) if start else field)
+        pixels += field.rgb[..., 0].size
+    validator = _validator(setup, split.validation, _VALIDATION_PIXELS)
+    style = Style(128, gentle_share=0.7 if start else 0.4, negatives=setup.stain is ImageType.HE)
+    schedule = _FINE_TUNING if start else _FROM_SCRATCH
+    network = start.adapted(setup.classes) if start else CompactNetwork(len(setup.classes))
+    threshold = start.model.card.thresholds["detection"] if start else None
+    passes = pixels / (schedule.crops_per_step * style.crop_px**2)
+    return Prepared(
+        CompactTask(
+            network, Sampler(store, style), validator, schedule, None if complete else threshold
+        ),
+        network=start.model.card.network if start else {"widths": list(WIDTHS)},
+        settings=asdict(schedule) | style._asdict(),
+        most_steps=math.ceil(max(200 * passes, 3000 if start else 20_000)),
+        start=validator(start.network, device, [threshold], start.renamed(setup.classes))
+        if start and threshold
+        else None,
+        score=lambda images, at: _validator(setup, images, _TEST_PIXELS)(
+            network, device, [at["detection"]]
+        ),
+    )
+
+
+def _resnet(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
+    options = {"batch_norm": setup.recipe == "resnet18-batchnorm"}
+    network = PatchResNet(len(setup.classes), **options)
+    weights = (
+        setup.start.network().state_dict()
+        if setup.start
+        else load_file(imagenet_weights())
+        if setup.imagenet
+        else {}
+    )
+    # The authors start the first layer afresh too, when they start from ImageNet.
+    afresh = ("fc.", "log_prior", *["conv1."] * setup.imagenet)
+    same_classes = bool(setup.start and list(setup.start.card.classes) == setup.classes)
+    network.load_state_dict(
+        {k: v for k, v in weights.items() if same_classes or not k.startswith(afresh)}, strict=False
+    )
+    sides = [
+        Patches(setup.fields(side), len(setup.classes), scratch)
+        for side in (split.training, split.validation)
+    ]
+    if not all(any(map(len, side.by_class)) for side in sides):
+        raise QpcellsError(
+            "A classifier needs classed labels in both training and validation. Label more regions."
+        )
+    # On a CPU, more steps of a smaller batch learn more in the same time.
+    batch = PAPER_BATCH // 4 if device.where.type == "cpu" else PAPER_BATCH
+    task = PatchTask(network, sides[0], sides[1], setup.classes, batch)
+    network.to(device.where)
+
+    def score(images: Sequence[Surveyed], _: dict[str, float]) -> Validation:
+        patches = Patches(setup.fields(images), len(setup.classes), scratch)
+        return PatchTask(network, sides[0], patches, setup.classes, batch).validate(device)
+
+    return Prepared(
+        task,
+        options,
+        {"batch": batch},
+        PAPER_STEPS,
+        task.validate(device) if same_classes else None,
+        score,
+    )
+
+
+RECIPES: dict[str, Callable[[Setup, Split, Device, BinaryIO], Prepared]] = {
+    "compact": _compact,
+    "resnet18": _resnet,
+    "resnet18-batchnorm": _resnet,
+}
+
+
+def prepare(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
+    torch.manual_seed(0)
+    return RECIPES[setup.recipe](setup, split, device, scratch)

@@ -1,0 +1,211 @@
+"""`qpcells classify` and `qpcells measure`, which work on detections that are there already."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from qpcells.core.cells import CONFIDENCE, TILE, CellIndex
+from qpcells.core.errors import QpcellsError
+from qpcells.core.files import explained_write, scratch_file
+from qpcells.core.ids import find_ids
+from qpcells.core.images import ImageEntry, ImageType, PixelSize
+from qpcells.core.objects import Colour
+from qpcells.core.regions import Locator, Role, has_class, is_reviewed, role_of
+from qpcells.inference.measuring import measure_cells
+from qpcells.inference.planning import (
+    Request,
+    choose_model,
+    choose_pixel_size,
+    choose_stains,
+    choose_type,
+)
+from qpcells.inference.scanning import usable_cores
+from qpcells.inference.scope import Selection
+from qpcells.models.store import open_model
+from qpcells.projects.backends import BackendChoice
+from qpcells.projects.edit import Edit
+from qpcells.projects.project import PathLike, Project
+from qpcells.projects.qpdata.document import DataFile
+from qpcells.projects.record import Record, current_record
+from qpcells.projects.saving import Change, require_writable
+from qpcells.projects.updating import Update, apply_update
+from qpcells.slides.overview import Looks
+from qpcells.slides.slide import Slide
+from qpcells.workflows.common import Failures, listed, log
+from qpcells.workflows.opening import open_image
+
+
+@dataclass(frozen=True)
+class ImageUpdate:
+    name: str
+    counts: dict[str, int]
+    """The updated cells, by their class now."""
+    kept: int
+    """Cells that a person corrected or reviewed, which `classify` left so."""
+
+
+@dataclass
+class UpdateResult:
+    images: list[ImageUpdate] = field(default_factory=list)
+
+
+def classify(
+    project: PathLike,
+    *,
+    model: PathLike,
+    images: str | Iterable[str] | None = None,
+    regions: str | Iterable[str] | None = None,
+    balanced: bool = False,
+    slides: PathLike | Iterable[PathLike] | None = None,
+    pixel_size_um: float | None = None,
+    device: str = "auto",
+    backend: str = "auto",
+) -> UpdateResult:
+    """Give existing detections a model's classes. IDs, outlines and a person's corrections stay."""
+    from qpcells.inference.classifying import Classifier  # `measure` needs no PyTorch
+    from qpcells.models.devices import choose_device
+
+    chosen, wanted = open_model(model), listed(regions)
+    classifier, request = (
+        Classifier(chosen, choose_device(device), balanced),
+        Request(Selection(), chosen),
+    )
+
+    def work(data: DataFile, slide: Slide) -> Update:
+        seen, looks = slide.description, Looks(slide)
+        image_type, source = choose_type(request, data, seen, looks)
+        choose_model(request, image_type, source, seen, looks)
+        if image_type not in (None, ImageType.parse(chosen.card.stain)):
+            log.warning(
+                "%s learned from another stain than that of %s.", chosen.card.name, slide.source
+            )
+        index, here = data.index, Locator(data.index)
+        assert seen.pixel_size
+        ignored = [a for a in data.annotations if role_of(a, seen.pixel_size) is Role.EXCLUDED]
+        inside = ((index.xy_px >= 0) & (index.xy_px <= (seen.width, seen.height))).all(axis=1)
+        usable = inside & (index.kinds != TILE) & ~here.in_any(ignored)
+        if wanted:
+            usable &= here.in_any(
+                a for a in data.annotations if any(has_class(a, name) for name in wanted)
+            )
+        classes, confidence = classifier.classify(slide, index.take(usable), usable_cores())
+        cells = replace(
+            index.take(usable), class_index=classes, class_names=tuple(chosen.card.classes)
+        )
+        return Update(cells, {CONFIDENCE: confidence}, reclassify=True)
+
+    return _update_images(
+        "classify", project, work, chosen.card.colours, images, slides, pixel_size_um, backend
+    )
+
+
+def measure(
+    project: PathLike,
+    *,
+    images: str | Iterable[str] | None = None,
+    slides: PathLike | Iterable[PathLike] | None = None,
+    pixel_size_um: float | None = None,
+    backend: str = "auto",
+) -> UpdateResult:
+    """Add or refresh the shape and stain measurements of existing detections."""
+    folder = Project(project).folder
+
+    def work(data: DataFile, slide: Slide) -> Update:
+        image_type, _ = choose_type(Request(Selection()), data, slide.description, Looks(slide))
+        brightfield = slide.description.is_colour and image_type is not ImageType.FLUORESCENCE
+        stains = (
+            choose_stains(data, image_type) if brightfield and (image_type or data.stains) else None
+        )
+        if stains is None:
+            log.warning(
+                "%s has no known brightfield stains, so only shapes are measured.", slide.source
+            )
+        with explained_write(folder), scratch_file(folder) as scratch:
+            columns = measure_cells(
+                data.batches(), len(data.index), slide, stains, usable_cores(), scratch
+            )
+        measured = data.index.kinds != TILE
+        return Update(
+            data.index.take(measured), {name: values[measured] for name, values in columns.items()}
+        )
+
+    return _update_images("measure", project, work, {}, images, slides, pixel_size_um, backend)
+
+
+def _update_images(
+    command: str,
+    project: PathLike,
+    work: Callable[[DataFile, Slide], Update],
+    colours: Mapping[str, Colour],
+    images: object,
+    slides: object,
+    pixel_size_um: float | None,
+    backend: str,
+) -> UpdateResult:
+    opened, failures, result = Project(project), Failures(), UpdateResult()
+    given = None if pixel_size_um is None else PixelSize.given(pixel_size_um)
+    chosen, finder = opened.select(listed(images)), opened.finder(listed(slides))
+    require_writable(opened.path)
+    with BackendChoice(backend, log.warning) as choice:
+        change = Change(opened, command, choice.backend)
+        for image in chosen:
+            with failures.of(opened.label(image)):
+                with opened.read(image) as data:
+                    if not data.detections:
+                        continue
+                    with open_image(image, finder, choice) as slide:
+                        slide.use_pixel_size(choose_pixel_size(image, slide.description, given)[0])
+                        update = work(data, slide)
+                if len(update.cells):
+                    result.images.append(
+                        change.edit_image(image, partial(_apply, opened, image, update), colours)
+                    )
+                    change.add_classes(colours)
+    if not (result.images or failures.messages):
+        raise QpcellsError(
+            f"{opened.path} has no detections to {command} in the chosen images and regions. Run "
+            "`qpcells infer` or `qpcells import` first."
+        )
+    return failures.checked(result)
+
+
+def _apply(project: Project, image: ImageEntry, update: Update, edit: Edit) -> ImageUpdate:
+    now, label = edit.data.index, project.label(image)
+    rows, kept = update.rows_for(now), 0
+    if update.reclassify:
+        record = current_record(project, image, now)
+        settled = record.corrected(now) | Locator(now).in_any(
+            filter(is_reviewed, edit.data.annotations)
+        )
+        kept = int(np.count_nonzero(settled & (rows >= 0)))
+        rows[settled] = -1
+    done = apply_update(edit, update, rows)
+    if left := np.count_nonzero(rows >= 0) - np.count_nonzero(done):
+        log.warning(
+            "%s: %d detections that hold others, or lie under one, were left as they are.",
+            label,
+            left,
+        )
+    updated = update.cells.take(rows[done]) if update.reclassify else now.take(done)
+    if update.reclassify and len(updated):
+        edit.record = _with_classes(record, updated)
+    return ImageUpdate(label, updated.class_counts(), kept)
+
+
+def _with_classes(record: Record, updated: CellIndex) -> Record:
+    """Note the new classes as predictions, or they would pass for a person's corrections."""
+    rows = find_ids(updated.ids, record.cells.ids)
+    others = np.delete(np.arange(len(record.cells)), rows[rows >= 0])
+    return replace(
+        record,
+        cells=CellIndex.join([record.cells.take(others), updated.take(rows >= 0)]),
+        groups=record.groups[np.append(others, rows[rows >= 0])],
+        classified=CellIndex.join(
+            [
+                record.classified.take(find_ids(record.classified.ids, updated.ids) < 0),
+                updated.take(rows < 0),
+            ]
+        ),
+    )

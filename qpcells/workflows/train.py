@@ -1,0 +1,322 @@
+"""`qpcells train`."""
+
+import hashlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from qpcells.core.classes import class_colour
+from qpcells.core.errors import QpcellsError
+from qpcells.core.files import explained_write, scratch_file
+from qpcells.core.images import ImageType
+from qpcells.core.objects import Colour
+from qpcells.core.tables import column_name
+from qpcells.datasets.labelled import TEST
+from qpcells.datasets.vocabulary import read_class_map
+from qpcells.models.devices import Device, choose_device
+from qpcells.models.store import MODEL_SUFFIX, Model, ModelCard, list_models, open_model, save_model
+from qpcells.projects.project import PathLike, Project
+from qpcells.projects.saving import require_writable
+from qpcells.reports.pages import write_model_card
+from qpcells.training import planning, splits
+from qpcells.training.cards import make_card
+from qpcells.training.loop import Budget, History, fit, rank, training_processes
+from qpcells.training.planning import Split, Surveyed
+from qpcells.training.recipes import RECIPES, Setup, prepare
+from qpcells.workflows.common import listed, log
+from qpcells.workflows.sources import NO_LABELS, is_project, labelled_images
+
+SCRATCH, NO_CLASS = "scratch", "Nucleus"
+_USUAL_STRATA = ("site", "organ", "diagnosis")
+_VALIDATIONS = 8
+_LEAST_SECONDS, _CLOSING_SECONDS = 1, 4
+
+
+@dataclass(frozen=True)
+class TrainPlan:
+    images: list[Surveyed]
+    test_images: int
+    """Those of test splits and random review fields, which training never sees."""
+    setup: Setup
+    splits: list[Split]
+    how_split: str
+    device: str
+    minutes: float | None
+
+
+@dataclass(frozen=True)
+class Trained:
+    path: Path
+    card: ModelCard
+    page: Path
+    history: History
+    start_score: float | None
+    """The starting model's score on the same validation data."""
+    test: dict[str, float] | None = None
+    """A fold's scores on its own held-out patients."""
+
+    @property
+    def score(self) -> float:
+        return self.history.best["score"] if self.history.best else math.nan
+
+
+@dataclass
+class TrainResult:
+    plan: TrainPlan
+    models: list[Trained] = field(default_factory=list)
+
+
+class TrainProgress:
+    """Override these to follow a training."""
+
+    def planned(self, plan: TrainPlan) -> None:
+        """The data is checked, and nothing is trained yet."""
+
+    def advanced(self, share: float, history: History) -> None:
+        """That share of all the training is done."""
+
+
+def train(
+    sources: PathLike | Iterable[PathLike],
+    out: PathLike,
+    *,
+    recipe: str | None = None,
+    start: PathLike | None = None,
+    minutes: float | None = None,
+    folds: int | None = None,
+    stratify: str | Iterable[str] | None = None,
+    folds_file: PathLike | None = None,
+    class_map: PathLike | None = None,
+    type: str | None = None,
+    pixel_size_um: float | None = None,
+    slides: PathLike | Iterable[PathLike] | None = None,
+    device: str = "auto",
+    dry_run: bool = False,
+    progress: TrainProgress | None = None,
+) -> TrainResult:
+    """Train a model on projects and datasets. The arguments are those of the command.
+
+    `start` is its `--from`. An interrupted training goes on when it is called again.
+    """
+    deadline = time.monotonic() + 60 * (math.inf if minutes is None else minutes)
+    if minutes is not None and not 0 < minutes < math.inf:
+        raise QpcellsError(
+            f"--minutes {minutes:g} is not above zero. Leave it out to train in full."
+        )
+    if folds is not None and folds < 3:
+        raise QpcellsError("--folds needs at least 3: one each to train, validate and test on.")
+    path = Path(out).expanduser().absolute()
+    path = path if path.suffix else path.with_suffix(MODEL_SUFFIX)
+    require_writable(path)
+    recipe, first = _choose_start(recipe, start)
+    if first and first.path.resolve() == path.resolve():
+        raise QpcellsError(
+            f"{path} is the model to start from, and might be the better one. Choose another --out."
+        )
+    paths = [Path(source).expanduser() for source in listed(sources)]
+    progress = progress if progress and rank() == 0 else TrainProgress()
+    with ExitStack() as resources:
+        chosen = resources.enter_context(training_processes(choose_device(device)))
+        by_source: dict[str, list[Surveyed]] = {}
+        held_back = 0
+        for source in paths:
+            images = labelled_images(source, resources, listed(slides), pixel_size_um)
+            held_back += sum(image.split == TEST for image in images)
+            name = (Project(source).folder if is_project(source) else source.absolute()).name
+            name += "'" * sum(other.rstrip("'") == name for other in by_source)
+            by_source[name] = [Surveyed.of(image, name) for image in images if image.split != TEST]
+            if not planning.total(by_source[name]):
+                only_test = "has labels only for testing. Label a region of class Training."
+                raise QpcellsError(f"{source} {only_test if held_back else NO_LABELS}")
+        surveyed = [image for images in by_source.values() for image in images]
+        stain = planning.choose_stain(by_source, ImageType.parse(type) if type else None)
+        setup = _setup(recipe, first, start, surveyed, stain, class_map)
+        if folds:
+            file = Path(folds_file) if folds_file else path.with_suffix(".folds.json")
+            divided, how = _fold_splits(
+                surveyed, folds, listed(stratify), file, save=not dry_run and rank() == 0
+            )
+        else:
+            split, how = planning.choose_split(surveyed)
+            divided = [split]
+        plan = TrainPlan(surveyed, held_back, setup, divided, how, str(chosen), minutes)
+        progress.planned(plan)
+        warnings = (
+            planning.warnings_about(split, setup.classes, setup.meanings) for split in divided
+        )
+        for warning in (
+            dict.fromkeys(text for texts in warnings for text in texts) if rank() == 0 else ()
+        ):
+            log.warning(warning)
+        result = TrainResult(plan)
+        if not dry_run:
+            colours = {
+                n: c
+                for source in paths
+                if is_project(source)
+                for n, c in Project(source).classes().items()
+            }
+            _Run(plan, chosen, colours, progress).all(path, deadline, result)
+    return result
+
+
+def _choose_start(recipe: str | None, start: PathLike | None) -> tuple[str, Model | None]:
+    model = open_model(start) if start and str(start).lower() != SCRATCH else None
+    recipe = (recipe or (model.card.recipe if model else "compact")).lower()
+    if recipe not in RECIPES:
+        raise QpcellsError(f"There is no recipe '{recipe}'. Use {', '.join(RECIPES)}.")
+    if model:
+        if model.card.recipe != recipe:
+            raise QpcellsError(
+                f"{model.path} is a {model.card.recipe} model, not {recipe}. Leave out --recipe "
+                "or --from."
+            )
+        model.network()  # damaged weights should be found now
+    return recipe, model
+
+
+def _setup(
+    recipe: str,
+    model: Model | None,
+    start: PathLike | None,
+    images: Sequence[Surveyed],
+    stain: ImageType,
+    class_map: PathLike | None,
+) -> Setup:
+    if not start and recipe == "compact":
+        shipped = [m for m in list_models() if m.card.stain == stain]
+        model = shipped[0] if shipped else open_model("he-nuclei")
+    classes, meanings = planning.choose_classes(
+        images, read_class_map(Path(class_map)) if class_map else None
+    )
+    if recipe != "compact" and len(classes) < 2:
+        raise QpcellsError(
+            "A classifier needs labels of at least two classes. Give the points or cells their "
+            "classes."
+        )
+    imagenet = recipe != "compact" and not start
+    return Setup(
+        recipe,
+        model,
+        imagenet,
+        classes or [NO_CLASS],
+        meanings,
+        stain,
+        model.card.pixel_size_um if model else 0.5,
+    )
+
+
+def _fold_splits(
+    images: Sequence[Surveyed], folds: int, keys: Sequence[str], file: Path, save: bool
+) -> tuple[list[Split], str]:
+    """Fold k tests on group k and validates on the next."""
+    groups, how = splits.saved_folds(file, planning.patients_of(images), folds), f"as in {file}"
+    if groups is None:
+        present = {
+            key for surveyed in images for key, value in surveyed.image.metadata.items() if value
+        }
+        if unknown := [key for key in keys if column_name(key) not in present]:
+            raise QpcellsError(
+                f"No image has the metadata '{unknown[0]}'. Stratify by one of: "
+                f"{', '.join(sorted(present))}."
+            )
+        names = [column_name(key) for key in keys] or [
+            key for key in _USUAL_STRATA if key in present
+        ]
+        strata: dict[str, set[tuple[str, str]]] = defaultdict(set)
+        for surveyed in images:
+            strata[surveyed.image.patient] |= {
+                (key, surveyed.image.metadata.get(key, "")) for key in names
+            }
+        groups = splits.deal_folds(strata, folds, strict=bool(keys))
+        how = (
+            "by patient"
+            + (f", stratified by {', '.join(names)}" if names else "")
+            + f", and saved in {file}" * save
+        )
+        if save:
+            splits.save_folds(file, groups)
+    number = {patient: at for at, group in enumerate(groups) for patient in group}
+
+    def part(fold: int, ahead: Iterable[int]) -> list[Surveyed]:
+        return [s for s in images if (number[s.image.patient] - fold) % folds in ahead]
+
+    return [
+        Split(part(fold, range(2, folds)), part(fold, [1]), part(fold, [0]))
+        for fold in range(folds)
+    ], how
+
+
+@dataclass
+class _Run:
+    plan: TrainPlan
+    device: Device
+    colours: dict[str, Colour]
+    progress: TrainProgress
+
+    def all(self, path: Path, deadline: float, result: TrainResult) -> None:
+        count, checkpoints = len(self.plan.splits), []
+        with explained_write(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        for number, split in enumerate(self.plan.splits):
+            own = path.with_suffix(f".fold{number + 1}{path.suffix}") if count > 1 else path
+            checkpoints.append(own.with_suffix(".checkpoint"))
+            now = time.monotonic()
+            if trained := self._one(
+                number, split, own, checkpoints[-1], now + (deadline - now) / (count - number)
+            ):
+                result.models.append(trained)
+        # They stay until every fold is done, so that a finished fold is not trained again.
+        for checkpoint in checkpoints if rank() == 0 else ():
+            checkpoint.unlink(missing_ok=True)
+
+    def _one(
+        self, number: int, split: Split, path: Path, checkpoint: Path, deadline: float
+    ) -> Trained | None:
+        setup, count = self.plan.setup, len(self.plan.splits)
+        sides = [
+            [(s.source, s.image.id, sorted(s.labels.items())) for s in side]
+            for side in (split.training, split.validation)
+        ]
+        signature = hashlib.sha256(
+            repr((sides, replace(setup, start=None), setup.start and setup.start.card)).encode()
+        ).hexdigest()
+        with explained_write(path), scratch_file(path.parent) as scratch:
+            prepared = prepare(setup, split, self.device, scratch)
+            budget = Budget(
+                prepared.most_steps,
+                max(deadline - time.monotonic() - _CLOSING_SECONDS, _LEAST_SECONDS),
+                _VALIDATIONS,
+            )
+            history = fit(
+                prepared.task,
+                budget,
+                self.device,
+                checkpoint,
+                signature,
+                lambda share, h: self.progress.advanced((number + share) / count, h),
+            )
+            if rank():
+                return None
+            assert history.best
+            scored = prepared.score(split.test, history.best["thresholds"]) if split.test else None
+            test = next(iter(scored.figures.values())) if scored else None
+        known = {**(setup.start.card.colours if setup.start else {}), **self.colours}
+        card = make_card(
+            path.stem,
+            setup,
+            split,
+            prepared,
+            history,
+            {name: class_colour(name, known) for name in setup.classes},
+            test,
+        )
+        save_model(path, card, prepared.task.network)
+        write_model_card(page := path.with_suffix(".html"), card)
+        if warning := card.training.get("warning"):
+            log.warning("%s: %s", path.name, warning)
+        return Trained(path, card, page, history, card.training.get("start_score"), test)
