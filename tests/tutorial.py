@@ -25,10 +25,12 @@ def correct_fields(study):
     spurious[match.prediction_index] = False
     study.delete(spurious)
     for name in sorted(set(names)):
-        true = xy[(np.array(names) == name) & shapely.contains_xy(fields, *xy.T)]
-        match = match_points(true, study.index().xy_px, 6)
-        study.reclassify(match.prediction_index, name)
-        if len(missed := np.delete(true, match.label_index, axis=0)):
+        true, found = xy[np.array(names) == name], study.index().xy_px
+        match = match_points(true, found, 6)
+        seen = shapely.contains_xy(fields, *found[match.prediction_index].T)
+        study.reclassify(match.prediction_index[seen], name)
+        missed = np.delete(true, match.label_index, axis=0)
+        if len(missed := missed[shapely.contains_xy(fields, *missed.T)]):
             study.click(missed, name)
     study.mark_reviewed(lambda annotation: has_class(annotation, "Review"))
 
