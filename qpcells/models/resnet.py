@@ -35,7 +35,7 @@ class _Standardise(torch.autograd.Function):
 
 class _InstanceNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
-        return _Standardise.apply(x)
+        return _Standardise.apply(x)  # type: ignore[no-untyped-call]
 
 
 class _Block(nn.Module):

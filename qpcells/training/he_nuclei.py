@@ -114,7 +114,7 @@ def split_images(data: Path) -> tuple[Images, Images]:
 def calibrated(
     network: CompactNetwork, validator: Validator, device: Device
 ) -> tuple[CompactNetwork, float, Validation]:
-    """Scale all outlines for the best PQ on validation: as trained, they come out a little small."""
+    """Scale all outlines for the best validation PQ: as trained, they come out a little small."""
     trials = []
     for scale in OUTLINE_SCALES:
         scaled = copy.deepcopy(network)
