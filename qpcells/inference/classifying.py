@@ -33,7 +33,7 @@ class Classifier:
         )
         network = model.network().eval()
         self._network = network.folded() if isinstance(network, CompactNetwork) else network
-        self._network.to(device.where, device.dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        device.place(self._network)
 
     def classify(
         self, slide: Slide, cells: CellIndex, workers: int

@@ -36,8 +36,7 @@ class Detector:
         self.device, network = device, model.network()
         assert isinstance(network, CompactNetwork)
         self._threshold = threshold or model.card.thresholds["detection"]
-        self._network = network.folded().to(device.where, device.dtype)
-        self._network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._network = device.place(network.folded())
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from qpcells.core.errors import QpcellsError
 
+Network = TypeVar("Network", bound=torch.nn.Module)
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -16,6 +18,11 @@ class Device:
 
     where: torch.device
     dtype: torch.dtype
+
+    def place(self, network: Network) -> Network:
+        """Move a network here for inference, in our precision and with channels last."""
+        network.to(self.where, self.dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return network
 
     def __str__(self) -> str:
         precision = next(name for name, dtype in _PRECISIONS.items() if dtype == self.dtype)

@@ -99,7 +99,7 @@ class Start:
         network = model.network()
         assert isinstance(network, CompactNetwork)
         self.model, self.network, self._device = model, network, device
-        self._folded = network.folded().to(device.where, device.dtype)
+        self._folded = device.place(network.folded())
         self._together = np.full((classes, len(model.card.classes)), 1e-3)
 
     def study(self, field: Field) -> Field:

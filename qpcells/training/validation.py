@@ -80,8 +80,7 @@ class Validator:
 
         `renamed` turns the classes of another network into ours.
         """
-        folded = network.folded().to(device.where, device.dtype)
-        folded.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        folded = device.place(network.folded())
         found = {
             name: [find_nuclei(folded, case.rgb, min(thresholds), device) for case in cases]
             for name, cases in self._cases.items()
