@@ -13,8 +13,8 @@ import numpy as np
 import qpcells
 from benchmarks.support import DATA
 from qpcells.core.cells import Cells
+from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.core.raster import paint_labels
-from qpcells.core.regions import SAME_NUCLEUS_UM
 from qpcells.datasets.labelled import TEST
 from qpcells.datasets.opening import read_dataset
 from qpcells.evaluation.scoring import Groups, Objects, count_region

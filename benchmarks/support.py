@@ -61,7 +61,15 @@ def write_dense_slide(
         rgb = cv2.imread(str(file), cv2.IMREAD_COLOR_RGB)[:512, :512]
         if rgb.shape[:2] == (512, 512):
             blocks.append(cv2.resize(rgb, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC))
-    across, side = int(np.ceil(np.sqrt(area_mm2) / 0.256)), 512 * zoom
+    return write_mosaic(path, blocks, area_mm2, pixel_um, codec)
+
+
+def write_mosaic(
+    path: Path, blocks: list, area_mm2: float, pixel_um: float, codec: str = "jpeg"
+) -> float:
+    """Fill a pyramid with square pictures, edge to edge. Return its exact area."""
+    side = len(blocks[0])
+    across = int(np.ceil(np.sqrt(area_mm2) * 1000 / (side * pixel_um)))
     layout = np.fromiter(cycle(range(len(blocks))), int, across**2).reshape(across, across)
     with tifffile.TiffWriter(path, bigtiff=True) as tiff:
         for step in (1, 4, 16):
@@ -81,7 +89,7 @@ def write_dense_slide(
                 resolutionunit="CENTIMETER",
                 metadata=None,
             )
-    return (across * 0.256) ** 2
+    return (across * side * pixel_um / 1000) ** 2
 
 
 def _tiles(blocks: np.ndarray, layout: np.ndarray, codec: str) -> object:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from qpcells.workflows.evaluate import evaluate
     from qpcells.workflows.existing import classify, measure
     from qpcells.workflows.export import export
+    from qpcells.workflows.gate import gate
     from qpcells.workflows.importing import import_objects
     from qpcells.workflows.infer import infer
     from qpcells.workflows.info import info
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from qpcells.workflows.new import new
     from qpcells.workflows.review import review
     from qpcells.workflows.scripts import scripts
+    from qpcells.workflows.setup import setup
     from qpcells.workflows.train import train
     from qpcells.workflows.undo import undo
 
@@ -36,6 +38,7 @@ __all__ = [
     "doctor",
     "evaluate",
     "export",
+    "gate",
     "import_objects",
     "infer",
     "info",
@@ -45,6 +48,7 @@ __all__ = [
     "new",
     "review",
     "scripts",
+    "setup",
     "train",
     "undo",
 ]

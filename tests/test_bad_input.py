@@ -122,8 +122,7 @@ def test_a_pixel_size_can_be_given_for_an_image_that_has_none(section, tmp_path,
 
 def test_ihc_gets_no_he_model_unless_asked_for(slide_file, tmp_path, caplog):
     study = Study(qpcells.new(tmp_path, slide_file, type="ihc").path)
-    with pytest.raises(qpcells.QpcellsError, match="It is IHC"):
-        study.infer()
+    assert study.infer(dry_run=True).plans[0].model.card.name == "ihc-nuclei"
     study.infer(model="he-nuclei")
     assert "learned from H&E" in caplog.text
     assert "DAB: Mean" in study.cells().measurements

@@ -10,7 +10,7 @@ import qpcells
 from qpcells.core.ids import find_ids
 from qpcells.core.objects import Annotation, Plane
 from qpcells.evaluation.matching import match_points
-from qpcells.inference import detector
+from qpcells.inference import detector, tiling
 from qpcells.models.devices import choose_device, cpu_has_bf16
 from qpcells.slides.synthetic import write_pyramid
 from tests.support import FIXTURES, SHARED, Study, checksums, discs, needs_shared
@@ -82,8 +82,8 @@ def test_the_batched_path_of_gpus_finds_the_same_cells(study, monkeypatch):
     plain = study.cells()
     monkeypatch.setattr(detector, "make_detector", detector.BatchingDetector)
     monkeypatch.setattr(
-        "qpcells.workflows.infer.cover",
-        lambda *args, trim, cover=qpcells.workflows.infer.cover: cover(*args, trim=False),
+        "qpcells.inference.analysing.cover",
+        lambda *args, trim, cover=tiling.cover: cover(*args, trim=False),
     )
     study.infer(precision="fp32", tile_px=192, workers=6)
     assert np.abs(study.cells().outlines.vertices - plain.outlines.vertices).max() < 0.011

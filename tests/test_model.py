@@ -1,4 +1,5 @@
 import json
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -137,7 +138,7 @@ def test_the_shipped_card_lists_its_classes_data_and_licence():
 
 def test_a_model_of_a_later_format_is_refused(tmp_path):
     weights = load_file(open_model("he-nuclei").path)
-    save_file(weights, tmp_path / "m", {"qpcells": json.dumps({"format_version": 2})})
+    save_file(weights, tmp_path / "m", {"qpcells": json.dumps({"format_version": 99})})
     with pytest.raises(QpcellsError, match="newer qpcells"):
         open_model(tmp_path / "m")
 
@@ -147,3 +148,11 @@ def test_a_cpu_without_bf16_gets_fp32(capability, limit, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
     assert choose_device("cpu").dtype == torch.float32
+
+
+def test_a_model_of_the_first_format_still_opens(tmp_path):
+    model = open_model("ihc-nuclei")
+    card = {**asdict(model.card), "format_version": 1}
+    del card["finds"]
+    save_file(load_file(model.path), tmp_path / "m", {"qpcells": json.dumps(card)})
+    assert open_model(tmp_path / "m").card == model.card

@@ -208,7 +208,7 @@ def test_what_is_wrong_with_the_data_is_said_before_training(tmp_path, caplog):
     [
         ({"folds": 7}, "7 folds need 7 patients"),
         ({"folds": 3, "stratify": "organ"}, "No image has the metadata 'organ'"),
-        ({"recipe": "unet"}, "no recipe 'unet'"),
+        ({"recipe": "segnet"}, "no recipe 'segnet'"),
         ({"recipe": "resnet18", "start": "he-nuclei"}, "is a compact model"),
         ({"start": __file__}, "not a usable qpcells model"),
         ({"minutes": 0}, "not above zero"),

@@ -39,32 +39,24 @@ def measure_shapes(outlines: Outlines, pixel_size: PixelSize) -> dict[str, NDArr
     return dict(zip(SHAPE_NAMES, values.astype(np.float32).T, strict=True))
 
 
-def measure_stains(
-    vertices: Floats,
-    offsets: NDArray[np.int64],
-    rgb: Rgb,
-    stains: Stains,
-    parts: tuple[NDArray, NDArray, int] | None = None,
-) -> dict[str, NDArray[np.float32]]:
-    """Return each stain's mean optical density inside rings, given in the picture's pixels.
+def density_tables(stains: Stains) -> Floats:
+    """Return the optical density of each byte value of red, green and blue."""
+    return np.stack([optical_density(level) for level in stains.background])
 
-    `parts` joins rings into objects: each ring's object, its sign (-1 for a hole), and how many
-    objects there are.
-    """
-    tables = np.stack([optical_density(level) for level in stains.background])
-    sums = _density_sums(vertices, offsets, rgb, tables)
-    if parts:
-        sums = np.column_stack(
-            [np.bincount(parts[0], column * parts[1], parts[2]) for column in sums.T]
-        )
-    # Unmixing is linear, so it can follow the averaging.
-    amounts = (
-        sums[:, :3]
-        / np.where(sums[:, 3:] > 0, sums[:, 3:], np.nan)
-        @ np.linalg.pinv(stains.matrix())
-    )
-    named = zip(stains.names, amounts.astype(np.float32).T, strict=False)
-    return {f"{name}: Mean": values for name, values in named if name != "Residual"}
+
+def unmixed(densities: Floats, stains: Stains) -> dict[str, NDArray[np.floating]]:
+    """Turn (..., 3) densities into each stain's. That is linear, so it can follow averaging."""
+    amounts = np.moveaxis(densities @ np.linalg.pinv(stains.matrix()), -1, 0).astype(np.float32)
+    return {name: a for name, a in zip(stains.names, amounts, strict=False) if name != "Residual"}
+
+
+def measure_stains(
+    vertices: Floats, offsets: NDArray[np.int64], rgb: Rgb, stains: Stains
+) -> dict[str, NDArray[np.floating]]:
+    """Return each stain's mean optical density inside rings, given in the picture's pixels."""
+    sums = _density_sums(vertices, offsets, rgb, density_tables(stains))
+    means = sums[:, :3] / np.where(sums[:, 3:] > 0, sums[:, 3:], np.nan)
+    return {f"{name}: Mean": values for name, values in unmixed(means, stains).items()}
 
 
 @compiled

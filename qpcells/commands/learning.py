@@ -8,13 +8,17 @@ import typer
 import qpcells
 from qpcells.commands.options import (
     Backend,
+    Channels,
     Device,
     DryRun,
     Images,
     MissingPixelSize,
+    Nuclear,
     ProjectArgument,
     Regions,
     Slides,
+    Subtract,
+    SubtractFactor,
     Type,
 )
 from qpcells.terminal import learning
@@ -74,6 +78,7 @@ def export(
     with_predictions: Annotated[
         bool, typer.Option("--with-predictions", help="Take unreviewed detections as labels too.")
     ] = False,
+    nuclear: Nuclear = None,
     slides: Slides = None,
     pixel_size: MissingPixelSize = None,
 ) -> None:
@@ -84,6 +89,7 @@ def export(
             dataset,
             images=image,
             with_predictions=with_predictions,
+            nuclear=nuclear,
             slides=slides,
             pixel_size_um=pixel_size,
         ),
@@ -99,7 +105,14 @@ def train(
     out: Annotated[Path, typer.Option(metavar="MODEL", help="The model file to write.")],
     recipe: Annotated[
         str | None,
-        typer.Option(metavar="compact|resnet18|resnet18-batchnorm", help="By default compact."),
+        typer.Option(
+            metavar="NAME",
+            help="compact (the default), resnet18, resnet18-batchnorm, unet, fcn, yollo or lsm.",
+        ),
+    ] = None,
+    settings: Annotated[
+        str | None,
+        typer.Option(metavar="fast|paper", help="For unet, fcn, yollo and lsm; by default fast."),
     ] = None,
     start: Annotated[
         str | None,
@@ -137,6 +150,7 @@ def train(
                 sources,
                 out,
                 recipe=recipe,
+                settings=settings,
                 start=start,
                 minutes=minutes,
                 folds=folds,
@@ -183,8 +197,9 @@ def evaluate(
     ] = None,
     class_map: ClassMap = None,
     radius: Annotated[
-        float, typer.Option(metavar="UM", help="How far apart a pair's centres may be.")
-    ] = 3,
+        float | None,
+        typer.Option(metavar="UM", help="Between a pair's centres: 3, or 4 for lymphocyte models."),
+    ] = None,
     at_labels: Annotated[
         bool, typer.Option("--at-labels", help="Only classify the labelled nuclei.")
     ] = False,
@@ -253,6 +268,9 @@ def classify(
 @app.command()
 def measure(
     project: ProjectArgument,
+    channel: Channels = None,
+    subtract: Subtract = None,
+    subtract_factor: SubtractFactor = 1,
     image: Images = None,
     slides: Slides = None,
     pixel_size: MissingPixelSize = None,
@@ -261,7 +279,14 @@ def measure(
     """Measure existing detections, whoever made them."""
     run(
         lambda: qpcells.measure(
-            project, images=image, slides=slides, pixel_size_um=pixel_size, backend=backend
+            project,
+            channels=channel,
+            subtract=subtract,
+            subtract_factor=subtract_factor,
+            images=image,
+            slides=slides,
+            pixel_size_um=pixel_size,
+            backend=backend,
         ),
         learning.show_update,
     )

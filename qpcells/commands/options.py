@@ -36,3 +36,18 @@ MissingPixelSize = Annotated[
 Device = Annotated[
     str, typer.Option(metavar="auto|cpu|cuda[:N]|mps", help="Where the network runs.")
 ]
+Nuclear = Annotated[
+    str | None,
+    typer.Option(
+        metavar="CHANNEL", help="Fluorescence: the nuclear channel, or a sum as in DAPI+Muc2."
+    ),
+]
+Channels = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="Fluorescence: measure only this channel; may be repeated."),
+]
+Subtract = Annotated[
+    str | None,
+    typer.Option(metavar="CHANNEL", help="Fluorescence: subtract this autofluorescence channel."),
+]
+SubtractFactor = Annotated[float, typer.Option(metavar="K", help="Subtract it K times.")]

@@ -8,14 +8,18 @@ import typer
 import qpcells
 from qpcells.commands.options import (
     Backend,
+    Channels,
     Device,
     DryRun,
     Images,
     Json,
     MissingPixelSize,
+    Nuclear,
     ProjectArgument,
     Regions,
     Slides,
+    Subtract,
+    SubtractFactor,
     Type,
 )
 from qpcells.terminal import results
@@ -54,9 +58,39 @@ def info(project: ProjectArgument, json: Json = False) -> None:
 def infer(
     project: ProjectArgument,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME|FILE", help="By default, chosen by image type.")
+        str | None,
+        typer.Option(metavar="NAME|FILE", help="By default, chosen by image type and marker."),
     ] = None,
     type: Type = None,
+    marker: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="IHC: by default from the metadata or the image's name."),
+    ] = None,
+    compartment: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PART",
+            help="IHC: call Positive by DAB in the nucleus, cytoplasm, membrane or cell.",
+        ),
+    ] = None,
+    dab_threshold: Annotated[
+        list[float] | None,
+        typer.Option(metavar="OD", help="IHC: by default 0.2. Give three for 1+, 2+ and 3+."),
+    ] = None,
+    h_score: Annotated[
+        bool,
+        typer.Option(
+            "--h-score", help="IHC: call 1+, 2+ and 3+, by default from 0.2, 0.4 and 0.6."
+        ),
+    ] = False,
+    nuclear: Nuclear = None,
+    channel: Channels = None,
+    subtract: Subtract = None,
+    subtract_factor: SubtractFactor = 1,
+    expansion: Annotated[
+        float | None,
+        typer.Option(metavar="UM", help="Grow nuclei into cells. Fluorescence gets 2 by default."),
+    ] = None,
     image: Images = None,
     image_id: Annotated[
         list[int] | None, typer.Option(metavar="ID", help="Only the image with this ID.")
@@ -95,6 +129,15 @@ def infer(
                 project,
                 model=model,
                 type=type,
+                marker=marker,
+                compartment=compartment,
+                dab_thresholds=dab_threshold,
+                h_score=h_score,
+                nuclear=nuclear,
+                channels=channel,
+                subtract=subtract,
+                subtract_factor=subtract_factor,
+                expansion_um=expansion,
                 images=image,
                 image_ids=image_id,
                 regions=region,
@@ -249,7 +292,7 @@ def demo(
         Path, typer.Argument(metavar="[FOLDER]", help="Where the project goes.")
     ] = Path("qpcells-demo"),
 ) -> None:
-    """Run the main job on a synthetic slide, with no download."""
+    """Run the main job on sample images, with no download."""
     from qpcells.terminal.progress import TerminalProgress
 
     def work() -> "DemoResult":

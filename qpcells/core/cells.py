@@ -14,6 +14,7 @@ from qpcells.core.outlines import Outlines
 KINDS = ("detection", "cell", "tile")
 DETECTION, CELL, TILE = range(3)
 CONFIDENCE, DETECTION_SCORE = "Confidence", "Detection score"
+GATE_RULE, GATE_UNCONFIRMED = "Gate: Rule", "Gate: Unconfirmed"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ DEFAULT_CLASSES: Mapping[str, Colour] = {
 """What QuPath lists in a new project."""
 
 UNCLASSIFIED = "Unclassified"
+LYMPHOCYTE = "Immune cells: Lymphocyte"
+NUCLEUS = "Nucleus"
+"""The only class of a model that finds nuclei but does not tell them apart."""
 
 
 def class_parts(name: str) -> list[str]:

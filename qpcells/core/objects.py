@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 Colour = tuple[int, int, int]
 
+SAME_NUCLEUS_UM = 3
+
 ROOT = -1
 """The parent of an object that lies under no annotation."""
 

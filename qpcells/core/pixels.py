@@ -23,11 +23,17 @@ class Reader(Protocol):
     """
 
     description: Description
+    channels_together: int = 3
+    """How many channels one part of a segment holds."""
 
     def segment_size(self, level: int) -> tuple[int, int]:
         """Return a segment's width and height."""
 
     def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
         """Return (H, W, 3) pixels. At the image's edge there may be fewer, or padding."""
+
+    def part(self, level: int, plane: Plane, column: int, row: int, number: int) -> NDArray:
+        """Return (H, W, `channels_together`) values as they are stored, decoding no others."""
+        return self.segment(level, plane, column, row)
 
     def close(self) -> None: ...

@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 from qpcells.core.compiled import compiled
 from qpcells.core.ragged import offsets_of
 
+STORED_RAYS = 64
+"""More than a network predicts, so that a rotated outline can be resampled."""
+
 
 @compiled
 def covered_runs(ring: NDArray[np.float64], height: int, width: int) -> NDArray[np.int64]:
@@ -78,3 +81,31 @@ def _paint_rings(
         ):
             labels[row, first:end] = numbers[index]
     return labels
+
+
+def label_centres(instances: NDArray) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray]:
+    """Number a label image's objects from 1. Also return their centres and their old numbers."""
+    numbers, inverse = np.unique(np.append(0, instances), return_inverse=True)
+    rows = inverse[1:].reshape(instances.shape).astype(np.int32)
+    y, x = np.nonzero(rows)
+    sums = [np.bincount(rows[y, x], w, len(numbers))[1:] for w in (x + 0.5, y + 0.5, None)]
+    return rows, np.column_stack(sums[:2]) / sums[2][:, None], numbers[1:]
+
+
+@compiled
+def cast_rays(instances: NDArray[np.int32], xy_px: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Measure from each centre to its instance's edge, stepping over small gaps."""
+    step_px, gap_px = 0.25, 4.0
+    height, width = instances.shape
+    rays = np.zeros((len(xy_px), STORED_RAYS))
+    for ray in range(STORED_RAYS):
+        angle = 2 * np.pi * ray / STORED_RAYS
+        dx, dy = np.cos(angle), np.sin(angle)
+        for nucleus in range(len(xy_px)):
+            distance = step_px / 2
+            while distance < rays[nucleus, ray] + gap_px:
+                x, y = xy_px[nucleus, 0] + distance * dx, xy_px[nucleus, 1] + distance * dy
+                if 0 <= x < width and 0 <= y < height and instances[int(y), int(x)] == nucleus + 1:
+                    rays[nucleus, ray] = distance + step_px / 2
+                distance += step_px
+    return rays

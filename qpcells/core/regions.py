@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from qpcells.core.cells import CellIndex
 from qpcells.core.classes import class_parts
 from qpcells.core.images import PixelSize
-from qpcells.core.objects import ROOT, Annotation
+from qpcells.core.objects import ROOT, SAME_NUCLEUS_UM, Annotation
 
 TISSUE_CLASS = "Tissue"
 UNCERTAIN_FIELD, RANDOM_FIELD = "Review: Uncertain", "Review: Random"
 REVIEWED_MEASUREMENT = "qpcells: Reviewed"
 LARGEST_CELL_UM = 30
-SAME_NUCLEUS_UM = 3
 USUAL_PIXEL = PixelSize(0.5, 0.5)
 """For an uncalibrated image, where it only decides what counts as small or near."""
 

@@ -51,7 +51,7 @@ class Table:
             for i in indices
         ]
         texts = [text for column in columns for text in column]
-        decimal = self._decimal_mark(texts)
+        decimal = self.decimal_mark(texts)
         grouping = re.compile(
             rf"(?<=\d){re.escape('.' if decimal == ',' else ',')}(?=\d{{3}}(\D|$))"
         )
@@ -68,7 +68,7 @@ class Table:
             [number(text, row) for text, row in zip(c, self.rows, strict=True)] for c in columns
         ]
 
-    def _decimal_mark(self, texts: Sequence[str]) -> str:
+    def decimal_mark(self, texts: Sequence[str]) -> str:
         marked = [text for text in texts if "," in text or "." in text]
         # 1,234 alone could be either; any other number with a mark settles it.
         for text in marked:

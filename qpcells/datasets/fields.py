@@ -10,17 +10,24 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 from qpcells.core.cells import Cells
+from qpcells.core.errors import QpcellsError
 from qpcells.core.images import Description, ImageEntry
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.pixels import Rgb
 from qpcells.core.raster import paint_shapes
 from qpcells.core.regions import RANDOM_FIELD, UNCERTAIN_FIELD, Locator, has_class
+from qpcells.core.stains import Stains
 from qpcells.core.tables import column_name
-from qpcells.datasets.labelled import TRAIN, LabelledImage, Labels
+from qpcells.datasets.labelled import ORIGIN_KEY, REGION_KEY, TRAIN, LabelledImage, Labels
 from qpcells.datasets.marks import LabelledRegion, Marks
+from qpcells.markers.ihc import marker_of
+from qpcells.slides.fluorescence import NuclearSignal
+from qpcells.slides.levels import SCALE_TOLERANCE, best_level
+from qpcells.slides.slide import Scale, Slide
 
 FINEST_UM = 0.25
 _LARGEST_PX, _LONE_GRID_PX = 1024, 256
+_LARGEST_COUNTED_UM = 1000  # a count holds only for the whole, so such a region is never cut
 _CONTEXT_UM = 24
 
 
@@ -38,6 +45,11 @@ class Window:
     def to_field(self, xy_px: np.ndarray) -> np.ndarray:
         return xy_px / self.step_px - (self.left, self.top)
 
+    def read(self, slide: Slide, pixels: NuclearSignal | None = None) -> Rgb:
+        level = best_level(slide.description.levels, min(self.step_px) / SCALE_TOLERANCE)
+        box = self.left, self.top, self.width, self.height
+        return (pixels or slide).read(Scale(self.step_px, level), self.plane, *box)
+
     def shapes(self, shapes: np.ndarray) -> np.ndarray:
         return shapely.transform(shapes, self.to_field)
 
@@ -52,14 +64,24 @@ class ProjectField:
 
 
 def cut_fields(
-    entry: ImageEntry, seen: Description, marks: Marks, read: Callable[[Window], Rgb], stain: str
+    entry: ImageEntry,
+    seen: Description,
+    marks: Marks,
+    read: Callable[[Window], Rgb],
+    stain: str,
+    stains: Stains | None = None,
 ) -> Iterator[ProjectField]:
     assert seen.pixel_size
     sample_um = max(round(FINEST_UM / max(seen.pixel_size)), 1) * max(seen.pixel_size)
     step = (sample_um / seen.pixel_size.width_um, sample_um / seen.pixel_size.height_um)
     extent, context = np.array([seen.width, seen.height]) // step, round(_CONTEXT_UM / sample_um)
     metadata = {column_name(key): value for key, value in entry.metadata.items()}
-    locator = Locator(marks.labels.index)
+    if stain in ("", "ihc") and (marker := marker_of(None, entry.metadata, entry.name)):
+        metadata.setdefault("marker", marker.name)
+    locator, numbers = (
+        Locator(marks.labels.index),
+        {id(r): n for n, r in enumerate(marks.regions, 1)},
+    )
 
     def field(
         number: int,
@@ -84,6 +106,8 @@ def cut_fields(
             "stain": stain,
             "kind": region.kind if region else "lone labels",
             "purpose": _purpose(region),
+            REGION_KEY: f"image{entry.id}-region{numbers[id(region)]}" if region else "",
+            **({ORIGIN_KEY: marks.origin} if marks.origin else {}),
         }
         image = LabelledImage(
             id=f"image{entry.id}-{number:04d}",
@@ -91,17 +115,32 @@ def cut_fields(
             pixel_size_um=round(sample_um, 6),
             rgb=partial(read, window),
             labels=partial(
-                _labels, marks.labels.take(rows), window, area if region else shapely.Polygon()
+                _labels,
+                marks.labels.take(rows),
+                window,
+                area if region else shapely.Polygon(),
+                region.count if region else None,
             ),
             split=region.split if region else TRAIN,
             metadata=own
             | {f"{key} (image)" if key in own else key: value for key, value in metadata.items()},
+            stains=stains,
         )
         return ProjectField(image, window, region, area)
 
     pieces = []
     bounds = shapely.box(0, 0, *extent * step)
     for region in marks.regions:
+        if region.count is not None:
+            sides_um = np.diff(np.reshape(region.area.bounds, (2, 2)), axis=0) * seen.pixel_size
+            if sides_um.max() > _LARGEST_COUNTED_UM:
+                raise QpcellsError(
+                    f"The counted region {region.annotation.label} is over "
+                    f"{_LARGEST_COUNTED_UM:,} µm across. Count smaller ones."
+                )
+            if (area := region.area.intersection(bounds)).area:
+                pieces.append((area, region.annotation.plane, np.empty(0, int), region))
+            continue
         taken = np.zeros(len(marks.labels), bool)
         for area in _pieces(region.area.intersection(bounds), _LARGEST_PX * step[0]):
             rows = locator.inside(replace(region.annotation, shape=area))
@@ -139,7 +178,7 @@ def _pieces(area: BaseGeometry, largest_px: float) -> Iterator[BaseGeometry]:
                 yield piece
 
 
-def _labels(cells: Cells, window: Window, known: BaseGeometry) -> Labels:
+def _labels(cells: Cells, window: Window, known: BaseGeometry, count: int | None) -> Labels:
     shapes, size = window.shapes(cells.outlines.shapes()), (window.height, window.width)
     mask = paint_shapes(window.shapes(np.array([known], object)), *size) > 0
     return Labels(
@@ -147,4 +186,5 @@ def _labels(cells: Cells, window: Window, known: BaseGeometry) -> Labels:
         names=[cells.index.class_names[row] for row in cells.index.class_index],
         instances=None if shapely.is_missing(shapes).all() else paint_shapes(shapes, *size),
         known=None if mask.all() else mask,
+        count=count,
     )

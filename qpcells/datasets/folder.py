@@ -2,11 +2,12 @@
 
 It holds `manifest.csv` and, in a folder for each split, `<id>.png` or `.jpg`, `<id>.csv`
 (id, x, y, class), and perhaps `<id>.inst.png` and `<id>.known.png`. In the files a pixel's
-centre is at whole numbers.
+centre is at whole numbers. A picture with no `<id>.csv` has a `count` in the manifest instead.
 """
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from qpcells.datasets.labelled import (
     LabelledImage,
     Labels,
     read_picture,
+    read_rgb,
     split_named,
 )
 from qpcells.projects.arrays import require_known_version
@@ -32,6 +34,7 @@ FORMAT_VERSION = 1
 MANIFEST, ABOUT = "manifest.csv", "dataset.json"
 _PATIENT_COLUMNS = ("patient_or_slide", "patient")
 _OWN_COLUMNS = ("id", "split", "um_per_px", "width", "height", "nuclei", *_PATIENT_COLUMNS)
+_COUNT = "count"
 
 
 def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[LabelledImage]:
@@ -59,14 +62,21 @@ def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[Labell
             raise table.error(
                 row, f"there is no picture {stem}.png or .jpg. Add it, or delete the row."
             )
+        count = None
+        if cells.get(_COUNT) and not Path(f"{stem}.csv").exists():
+            if not (whole := re.fullmatch(r"(\d{1,6})([.,]0{1,2})?", cells[_COUNT])):
+                raise table.error(
+                    row, f"the count '{cells[_COUNT]}' is no whole number. Correct it."
+                )
+            count = int(whole[1])
         patient = next((cells[key] for key in _PATIENT_COLUMNS if cells.get(key)), "unknown")
         images.append(
             LabelledImage(
                 id=cells["id"],
                 patient=cells["id"] if patient.casefold() == "unknown" else patient,
                 pixel_size_um=size,
-                rgb=partial(read_picture, picture),
-                labels=partial(_read_labels, stem),
+                rgb=partial(read_rgb, picture),
+                labels=partial(_read_labels, stem, count),
                 split=split_named([cells["split"]]),
                 metadata={
                     key: value for key, value in cells.items() if key and key not in _OWN_COLUMNS
@@ -76,11 +86,15 @@ def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[Labell
     return images
 
 
-def _read_labels(stem: Path) -> Labels:
+def _read_labels(stem: Path, count: int | None) -> Labels:
+    instances = known = None
+    if (path := Path(f"{stem}.known.png")).exists():
+        known = read_picture(path, cv2.IMREAD_GRAYSCALE) > 127
+    if count is not None:
+        return Labels(np.empty((0, 2)), [], known=known, count=count)
     table = read_table(Path(f"{stem}.csv"), lambda cells: {"x", "y"} <= set(cells), "x and y")
     xy = np.array(table.numbers([table.header.index(axis) for axis in "xy"])).T.reshape(-1, 2) + 0.5
     names = table.column(table.header.index("class")) if "class" in table.header else [""] * len(xy)
-    instances = known = None
     if (path := Path(f"{stem}.inst.png")).exists():
         numbered = read_picture(path, cv2.IMREAD_UNCHANGED)
         ids = (
@@ -92,8 +106,6 @@ def _read_labels(stem: Path) -> Labels:
         rows[np.clip(np.array(ids, int), 0, 2**16 - 1)] = np.arange(1, len(xy) + 1)
         rows[0] = 0
         instances = rows[numbered]
-    if (path := Path(f"{stem}.known.png")).exists():
-        known = read_picture(path, cv2.IMREAD_GRAYSCALE) > 127
     return Labels(xy, [tidy_class(from_text(name)) for name in names], instances, known)
 
 
@@ -126,7 +138,8 @@ class FolderWriter:
             labels.names,
             strict=True,
         )
-        _write_csv(Path(f"{stem}.csv"), ["id", "x", "y", "class"], points)
+        if labels.count is None:
+            _write_csv(Path(f"{stem}.csv"), ["id", "x", "y", "class"], points)
         if labels.instances is not None:
             _write_png(Path(f"{stem}.inst.png"), labels.instances.astype(np.uint16))
         if labels.known is not None:
@@ -141,6 +154,8 @@ class FolderWriter:
             image.patient,
         )
         own = dict(zip(_OWN_COLUMNS, values, strict=False))
+        if labels.count is not None:
+            own[_COUNT] = labels.count
         self._rows.append(
             own | {key: value for key, value in image.metadata.items() if key not in own}
         )

@@ -10,11 +10,20 @@ from numpy.typing import NDArray
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import read_limited
+from qpcells.core.fluorescence import Brightness, as_picture
 from qpcells.core.pixels import Rgb
+from qpcells.core.raster import label_centres
+from qpcells.core.stains import Stains
 
 TRAIN, VALIDATION, TEST = SPLITS = ("train", "validation", "test")
+REGION_KEY = "region id"
+"""The metadata that fields share when they were cut from one drawn region."""
+ORIGIN_KEY = "labelled by"
+GATED, GATED_UNCONFIRMED = "gating", "gating with unconfirmed thresholds"
+"""Its values, where a model found the cells and marker rules classed them."""
 MAX_PICTURE_BYTES = 500_000_000
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+_AS_STORED = cv2.IMREAD_IGNORE_ORIENTATION
 
 
 @dataclass(frozen=True)
@@ -28,16 +37,23 @@ class Labels:
     """Nucleus `n` has the number `n + 1`. One that was only clicked has no pixels."""
     known: NDArray[np.bool_] | None = None
     """Where every nucleus is labelled; None if everywhere. Labels elsewhere teach only class."""
+    count: int | None = None
+    """How many cells lie in `known`, if they were counted but not marked."""
 
     @classmethod
     def of_instances(cls, instances: NDArray, names: Mapping[int, str] | None = None) -> "Labels":
         """Take a label image with any numbering, and perhaps a class for each number."""
-        numbers, inverse = np.unique(np.append(0, instances), return_inverse=True)
-        rows = inverse[1:].reshape(instances.shape).astype(np.int32)
-        y, x = np.nonzero(rows)
-        sums = [np.bincount(rows[y, x], w, len(numbers))[1:] for w in (x + 0.5, y + 0.5, None)]
-        classes = [(names or {}).get(int(number), "") for number in numbers[1:]]
-        return cls(np.column_stack(sums[:2]) / sums[2][:, None], classes, rows)
+        rows, xy, numbers = label_centres(instances)
+        return cls(xy, [(names or {}).get(int(number), "") for number in numbers], rows)
+
+    @property
+    def outlined(self) -> int:
+        """How many have an outline."""
+        return (
+            0
+            if self.instances is None
+            else int(np.count_nonzero(np.bincount(self.instances.ravel())[1:]))
+        )
 
     def is_known(self, xy_px: NDArray[np.floating]) -> NDArray[np.bool_]:
         """Mark the points that lie where every nucleus is labelled."""
@@ -63,16 +79,28 @@ class LabelledImage:
     split: str = TRAIN
     metadata: Mapping[str, str] = field(default_factory=dict)
     """Keys are in lower case."""
+    stains: Stains | None = None
+    """Its project's stain vectors."""
 
 
-def read_picture(
-    path: Path, flags: int = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-) -> NDArray:
+def read_picture(path: Path, flags: int = cv2.IMREAD_COLOR_RGB | _AS_STORED) -> NDArray:
     data = np.frombuffer(read_limited(path, MAX_PICTURE_BYTES), np.uint8)
     picture = cv2.imdecode(data, flags) if len(data) else None
     if picture is None:
         raise QpcellsError(f"{path} is not a readable picture. Copy the dataset again.")
     return picture
+
+
+def read_rgb(path: Path) -> Rgb:
+    """Read a picture for a network. One channel on a dark ground is taken as fluorescence."""
+    picture = read_picture(path, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_ANYCOLOR | _AS_STORED)
+    if picture.ndim == 2 and (picture.dtype != np.uint8 or np.median(picture) < 128):
+        return as_picture(Brightness.of(picture).shares(picture))
+    return (
+        read_picture(path)
+        if picture.ndim == 2 or picture.itemsize > 1
+        else picture[..., ::-1].copy()
+    )
 
 
 def split_named(words: Sequence[str]) -> str:

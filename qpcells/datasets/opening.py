@@ -1,10 +1,11 @@
 """Recognise a dataset's layout."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import PixelSize
-from qpcells.datasets import public
+from qpcells.datasets import asap, public
 from qpcells.datasets.folder import MANIFEST, read_folder
 from qpcells.datasets.labelled import LabelledImage
 
@@ -33,7 +34,7 @@ def _recognised(folder: Path, pixel_size_um: float | None) -> list[LabelledImage
     layouts = (
         ("[!.]*.mat", public.read_mats),
         ("images.npy", public.read_arrays),
-        ("[!.]*.xml", public.read_xmls),
+        ("[!.]*.[xX][mM][lL]", _read_xmls),
     )
     for pattern, read in layouts:
         if files := sorted(folder.rglob(pattern)):
@@ -43,5 +44,10 @@ def _recognised(folder: Path, pixel_size_um: float | None) -> list[LabelledImage
     raise QpcellsError(
         f"{folder} holds no labels in a layout that qpcells knows. Give a QuPath project, an "
         "export, "
-        "Lizard, CoNSeP, CoNIC, PanNuke or MoNuSeg as released, or folders of images and masks."
+        "slides with ASAP XML, Lizard, CoNSeP, CoNIC, PanNuke or MoNuSeg as released, or "
+        "folders of images and masks."
     )
+
+
+def _read_xmls(folder: Path, files: list[Path], size_um: float | None) -> Iterator[LabelledImage]:
+    return (asap.read_asap if asap.is_asap(files[0]) else public.read_xmls)(folder, files, size_um)

@@ -1,7 +1,7 @@
 """The layouts of public datasets, read as their makers released them."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from qpcells.datasets.labelled import (
     LabelledImage,
     Labels,
     read_picture,
+    read_rgb,
     split_named,
 )
 from qpcells.projects.exchange.labels import LABEL_SUFFIXES, load_labels
@@ -50,7 +51,7 @@ _MASK_ENDING = re.compile(r"(?i)[._ -](masks?|labels?|inst|instances|seg|gt)$")
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except QpcellsError:
@@ -60,11 +61,13 @@ def _explained(path: Path) -> Iterator[None]:
         raise QpcellsError(f"Cannot read {path}: {cause}. Copy the dataset again.") from error
 
 
-def _with_pictures(folder: Path, label_files: list[Path]) -> Iterator[tuple[Path, Path]]:
+def with_pictures(
+    folder: Path, label_files: list[Path], suffixes: Sequence[str] = PICTURE_SUFFIXES
+) -> Iterator[tuple[Path, Path]]:
     """Pair each label file with the picture of its name that lies nearest in the folder tree."""
     pictures: dict[str, list[Path]] = {}
     for path in set(folder.rglob("*")) - set(label_files):
-        if path.suffix.lower() in PICTURE_SUFFIXES and "overlay" not in path.parent.name.lower():
+        if path.suffix.lower() in suffixes and "overlay" not in path.parent.name.lower():
             pictures.setdefault(path.stem.casefold(), []).append(path)
     for file in label_files:
         found = pictures.get(file.stem.casefold()) or pictures.get(
@@ -87,7 +90,7 @@ def _image(
     return LabelledImage(
         name,
         pixel_size_um=size_um,
-        rgb=partial(read_picture, picture),
+        rgb=partial(read_rgb, picture),
         labels=labels,
         split=split,
         **details,
@@ -95,7 +98,7 @@ def _image(
 
 
 def _mat_labels(path: Path) -> Labels:
-    with _explained(path):
+    with explained(path):
         mat = scipy_io.loadmat(path)
         instances = mat["inst_map"].astype(np.int64)
         if "class" in mat:
@@ -124,8 +127,8 @@ def read_mats(folder: Path, files: list[Path], size_um: float | None) -> Iterato
                 strict=True,
             )
         )
-    for file, picture in _with_pictures(folder, files):
-        with _explained(file):
+    for file, picture in with_pictures(folder, files):
+        with explained(file):
             lizard = "class" in [name for name, *_ in scipy_io.whosmat(file)]
         details: dict[str, Any] = {"metadata": {"site": file.stem.split("_")[0]}} if lizard else {}
         # Only DigestPath's sources name a slide; the others name a whole dataset.
@@ -142,7 +145,7 @@ def read_mats(folder: Path, files: list[Path], size_um: float | None) -> Iterato
 
 def _row(path: Path, index: int | None = None) -> np.ndarray:
     """Read one patch of an array that may be larger than memory."""
-    with _explained(path):
+    with explained(path):
         array = np.load(path, mmap_mode="r", allow_pickle=False)
         return array if index is None else np.array(array[index])
 
@@ -152,7 +155,7 @@ def _patch(path: Path, index: int) -> np.ndarray:
 
 
 def _conic_labels(path: Path, index: int) -> Labels:
-    with _explained(path):
+    with explained(path):
         instances, kinds = np.moveaxis(_row(path, index).astype(np.int64), 2, 0)
         ids, first = np.unique(instances, return_index=True)
         return Labels.of_instances(
@@ -223,7 +226,7 @@ def read_arrays(folder: Path, files: list[Path], size_um: float | None) -> Itera
 
 
 def _xml_labels(path: Path, picture: Path) -> Labels:
-    with _explained(path):
+    with explained(path):
         shapes = [
             f.shape
             for f in read_xml(read_limited(path, MAX_PICTURE_BYTES)).features
@@ -236,7 +239,7 @@ def _xml_labels(path: Path, picture: Path) -> Labels:
 
 def read_xmls(folder: Path, files: list[Path], size_um: float | None) -> Iterator[LabelledImage]:
     """MoNuSeg, whose files are named after the patient's barcode."""
-    for file, picture in _with_pictures(folder, files):
+    for file, picture in with_pictures(folder, files):
         with file.open("rb") as text:
             stated = re.search(rb'MicronsPerPixel="(0[.,]\d*[1-9]\d*)"', text.read(1000))
         size = size_um or (float(stated[1].replace(b",", b".")) if stated else 0.25)
@@ -245,7 +248,7 @@ def read_xmls(folder: Path, files: list[Path], size_um: float | None) -> Iterato
 
 
 def _mask_labels(path: Path) -> Labels:
-    with _explained(path):
+    with explained(path):
         return Labels.of_instances(load_labels(read_limited(path, MAX_PICTURE_BYTES), path))
 
 
@@ -266,5 +269,5 @@ def read_masks(folder: Path, files: list[Path], size_um: float | None) -> Iterat
         raise QpcellsError(
             f"The pictures and masks in {folder} have no pixel size. Pass --pixel-size."
         )
-    for file, picture in _with_pictures(folder, files):
+    for file, picture in with_pictures(folder, files):
         yield _image(folder, picture, size_um, partial(_mask_labels, file))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpcells.evaluation.matching import Match, near_pairs, one_to_one, overlapping_pairs
-from qpcells.evaluation.metrics import UNKNOWN, confusion
+from qpcells.evaluation.metrics import UNKNOWN, confusion, detection_counts
 from qpcells.evaluation.statistics import froc_counts
 
 LENIENT_IOU, STRICT_IOU = 0.25, 0.5
@@ -65,6 +65,9 @@ class Objects:
     instances: NDArray[np.integer] | None = None
     scores: NDArray[np.floating] | None = None
 
+    def above(self, threshold: float) -> NDArray[np.bool_]:
+        return np.ones(len(self.xy_um), bool) if self.scores is None else self.scores >= threshold
+
 
 @dataclass(frozen=True)
 class Counts:
@@ -79,6 +82,29 @@ class Counts:
     panoptic_iou: NDArray[np.float64] | None = None
     """The total IoU of right pairs in each group, and last of all pairs."""
     froc: NDArray[np.int64] | None = None
+    unplaced: NDArray[np.int64] | None = None
+    """The true and the found number of cells, in a region whose cells were only counted."""
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        true, found = (
+            detection_counts(self.by_distance)[1:] if self.unplaced is None else self.unplaced
+        )
+        return int(true), int(found)
+
+    @classmethod
+    def sum(cls, parts: Sequence["Counts"]) -> "Counts":
+        """Add up the fields of one region. What any of them lacks, the whole lacks."""
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(None if any(v is None for v in c) else sum(c) for c in columns))  # type: ignore[arg-type]
+
+    @classmethod
+    def of_count(
+        cls, count: int, predictions: Objects, groups: Groups, threshold: float
+    ) -> "Counts":
+        found = np.count_nonzero(predictions.counted & predictions.above(threshold))
+        nothing = np.zeros((len(groups.names) + 2, len(groups.classes) + 1), np.int64)
+        return cls(nothing, unplaced=np.array([count, found]))
 
 
 def judged(
@@ -112,11 +138,7 @@ def count_region(
 
     Their `instances` must leave those out.
     """
-    active = (
-        np.ones(len(predictions.xy_um), bool)
-        if predictions.scores is None
-        else predictions.scores >= threshold
-    )
+    active = predictions.above(threshold)
     near = near_pairs(labels.xy_um, predictions.xy_um, radius_um)
     by_distance = judged(
         one_to_one(near.where(active[near.prediction_index])), labels, predictions, active, groups

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from qpcells.evaluation.counting import bin_agreement, bins_of, false_density
 from qpcells.evaluation.metrics import (
     Fourfold,
     class_f1,
@@ -70,15 +71,14 @@ def summarise(
             "r2": r_squared(true[:, number], found[:, number]),
         }
     whole = [region for region in regions if region.area_mm2 and not at_labels]
-    totals = np.array(
-        [detection_counts(region.counts.by_distance)[1:] for region in whole]
-    ).reshape(-1, 2)
     outlined = [region for region in regions if region.counts.panoptic is not None]
     return {
         "regions": len(regions),
         "patients": len(patients),
         "area_mm2": sum(region.area_mm2 for region in regions),
-        "detection": _detection(matrix) | {"f1_interval": detection_interval} if whole else None,
+        "detection": _detection(matrix) | {"f1_interval": detection_interval}
+        if _placed(whole)
+        else None,
         "mean_class_f1": headline(matrix, groups)[1],
         "mean_class_f1_interval": mean_interval,
         "mean_r2": mean_defined([figures["r2"] for figures in classes.values()]),
@@ -90,16 +90,31 @@ def summarise(
         },
         "bounds": _bounds(matrix, outlined, groups, parent_counts),
         "outlines": _outlines(outlined, groups) if outlined else None,
-        "froc": _froc(whole),
-        "bland_altman": bland_altman(*totals.T)._asdict()
-        | {
-            "regions": [r.id for r in whole],
-            "manual": totals[:, 0].tolist(),
-            "model": totals[:, 1].tolist(),
-        }
-        if whole
-        else None,
+        **_by_region(whole),
         "strata": {key: _strata(regions, groups, key, bool(whole)) for key in keys},
+    }
+
+
+def _placed(regions: Sequence[Region]) -> list[Region]:
+    return [region for region in regions if region.counts.unplaced is None]
+
+
+def _by_region(whole: Sequence[Region]) -> Figures:
+    """Return the figures that need fully labelled or counted regions."""
+    if not whole:
+        return dict.fromkeys(("froc", "bland_altman", "count_bins", "empty_regions"))
+    true, found = np.array([region.counts.totals for region in whole]).T
+    empty = true == 0
+    area = sum(region.area_mm2 for region, none in zip(whole, empty, strict=True) if none)
+    pairs = {"regions": [r.id for r in whole], "manual": true.tolist(), "model": found.tolist()}
+    left_empty = {"regions": int(empty.sum()), "left_empty": int(np.sum(found[empty] == 0))}
+    return {
+        "froc": _froc(_placed(whole)),
+        "bland_altman": bland_altman(true, found)._asdict() | pairs,
+        "count_bins": bin_agreement(bins_of(true), bins_of(found), [r.patient for r in whole]),
+        "empty_regions": left_empty | false_density(int(found[empty].sum()), area)
+        if area
+        else None,
     }
 
 
@@ -242,7 +257,12 @@ def _strata(regions: Sequence[Region], groups: Groups, key: str, detects: bool) 
         }
         values[value] = {
             "regions": len(own),
-            "labels": detection_counts(matrix)[1],
+            "labels": sum(region.counts.totals[0] for region in own),
+            **{
+                rate: _detection(matrix)[rate] if detects else np.nan
+                for rate in ("precision", "recall")
+            },
+            **_by_region([region for region in own if region.area_mm2 and detects]),
             "detection_f1": detection if detects else np.nan,
             "mean_class_f1": mean,
             "normalised_ppv": {name: table.normalised_ppv for name, table in tables.items()},

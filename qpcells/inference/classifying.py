@@ -12,10 +12,12 @@ from qpcells.core.pixels import Rgb
 from qpcells.inference.detector import one_thread_each
 from qpcells.inference.tiling import tiles_around
 from qpcells.models.compact.layout import CLASS_LOGITS, MARGIN_PX
-from qpcells.models.compact.network import CompactNetwork, normalise
+from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import Device
+from qpcells.models.finding import normalise
 from qpcells.models.resnet import cut_patches
 from qpcells.models.store import Model
+from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.slide import Slide
 
 _PATCHES_A_BATCH = 256
@@ -36,7 +38,7 @@ class Classifier:
         device.place(self._network)
 
     def classify(
-        self, slide: Slide, cells: CellIndex, workers: int
+        self, slide: Slide, cells: CellIndex, workers: int, glow: NuclearSignal | None = None
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Return each cell's class and its probability."""
         scale = slide.scale(self._pixel_size_um)
@@ -45,7 +47,7 @@ class Classifier:
         def work(job: tuple) -> None:
             tile, rows = job
             corner = np.array([tile.left, tile.top]) - MARGIN_PX
-            rgb = slide.read(
+            rgb = (glow or slide).read(
                 scale,
                 tile.plane,
                 int(corner[0]),

@@ -10,10 +10,10 @@ import torch
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.pixels import Rgb
-from qpcells.models.compact.decoding import Nuclei, decode
-from qpcells.models.compact.network import CompactNetwork, normalise
+from qpcells.inference.tiling import REACH_PX
 from qpcells.models.devices import Device
-from qpcells.models.store import Model
+from qpcells.models.finding import Nuclei, normalise
+from qpcells.models.store import MESMER, POINT_RECIPES, Model
 
 GPU_BATCH = 8
 
@@ -32,11 +32,17 @@ def one_thread_each() -> Iterator[None]:
 class Detector:
     """On a CPU each thread runs the network by itself on one core, which wastes none on waiting."""
 
+    takes_floats = False
+
     def __init__(self, model: Model, device: Device, threshold: float | None = None) -> None:
-        self.device, network = device, model.network()
-        assert isinstance(network, CompactNetwork)
+        self.device, self._network = device, device.place(model.finder().folded())
         self._threshold = threshold or model.card.thresholds["detection"]
-        self._network = device.place(network.folded())
+        self.margin_px, self.largest_tile_px = (
+            self._network.margin_px,
+            self._network.largest_tile_px,
+        )
+        self.draws_outlines = model.card.recipe not in POINT_RECIPES
+        self.reach_px = REACH_PX if self.draws_outlines else 0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -44,16 +50,16 @@ class Detector:
         with one_thread_each():
             yield
 
-    def detect(self, rgb: Rgb) -> Nuclei:
-        """Find the nuclei in the core of a tile that includes its margin."""
-        return self._run(torch.from_numpy(rgb)[None])[0]
+    def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
+        """Find the nuclei in a tile's core, which starts at `corner_px` and has a margin."""
+        return self._run(torch.from_numpy(rgb)[None], corner_px)[0]
 
-    def _run(self, rgb: torch.Tensor) -> list[Nuclei]:
+    def _run(self, rgb: torch.Tensor, corner_px: tuple[int, int] = (0, 0)) -> list[Nuclei]:
         try:
             with torch.inference_mode():
                 on_device = rgb.to(self.device.where, non_blocking=rgb.is_pinned())
-                outputs = self._network.on_tiles(normalise(on_device, self.device.dtype))
-                return [decode(output, self._threshold) for output in outputs]
+                x = normalise(on_device, self.device.dtype)
+                return self._network.find(x, self._threshold, corner_px)
         except torch.OutOfMemoryError as error:
             raise QpcellsError(
                 f"{self.device} ran out of memory. Pass a smaller --tile-size, or --device cpu."
@@ -76,7 +82,7 @@ class BatchingDetector(Detector):
                 self._waiting.put(None)
                 feeder.join()
 
-    def detect(self, rgb: Rgb) -> Nuclei:
+    def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
         answer: Future[Nuclei] = Future()
         self._waiting.put((rgb, answer))
         return answer.result()
@@ -111,4 +117,10 @@ class BatchingDetector(Detector):
 
 
 def make_detector(model: Model, device: Device) -> Detector:
-    return (Detector if device.where.type == "cpu" else BatchingDetector)(model, device)
+    """One tile of the larger networks fills a GPU, so only the compact one is batched."""
+    if model.card.recipe == MESMER:
+        from qpcells.inference.mesmer import MesmerDetector  # it builds on this module
+
+        return MesmerDetector(model, device)
+    batched = device.where.type != "cpu" and model.card.recipe == "compact"
+    return (BatchingDetector if batched else Detector)(model, device)

@@ -11,17 +11,11 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from qpcells.analysis.measurements import measure_shapes, measure_stains
+from qpcells.analysis.measurements import measure_shapes
 from qpcells.core.cells import CELL, TILE, Cells
-from qpcells.core.images import PixelSize
-from qpcells.core.objects import Plane
-from qpcells.core.outlines import Outlines
-from qpcells.core.stains import Stains
+from qpcells.inference.signals import STAIN_SAMPLE_UM, Signals, compartment_means, mean_columns
 from qpcells.inference.tiling import tiles_around
-from qpcells.slides.slide import Scale, Slide
-
-SAMPLE_UM = 0.5
-_LARGEST_PX = 4096  # no cell spans more; a detection that does gets no stain measurements
+from qpcells.slides.slide import Slide
 
 Columns = dict[str, NDArray[np.float32]]
 
@@ -30,7 +24,7 @@ def measure_cells(
     batches: Iterable[Cells],
     count: int,
     slide: Slide,
-    stains: Stains | None,
+    signals: Signals | None,
     workers: int,
     scratch: BinaryIO,
 ) -> Columns:
@@ -38,8 +32,7 @@ def measure_cells(
 
     Cells are first sorted into tiles on disk, since their order says nothing about their place.
     """
-    assert slide.description.pixel_size
-    size, scale, lock = slide.description.pixel_size, slide.scale(SAMPLE_UM), Lock()
+    scale, lock = slide.scale(STAIN_SAMPLE_UM), Lock()
     stored, first = defaultdict(list), 0
     for cells in batches:
         usable = np.flatnonzero((cells.index.kinds != TILE) & np.isfinite(cells.index.xy_px[:, 0]))
@@ -62,7 +55,7 @@ def measure_cells(
             np.concatenate([rows for rows, _ in parts]),
             Cells.join([cells for _, cells in parts]),
         )
-        for name, values in _measure(cells, slide, scale, size, stains).items():
+        for name, values in measure_together(cells, slide, signals).items():
             with lock:
                 if not np.isnan(values).all():
                     columns[name][rows] = values
@@ -77,37 +70,20 @@ def measure_cells(
     return dict(columns)
 
 
-def _measure(
-    cells: Cells, slide: Slide, scale: Scale, size: PixelSize, stains: Stains | None
-) -> Columns:
-    plane, is_cell = Plane(*cells.index.planes[0].tolist()), cells.index.kinds == CELL
-
-    def of(outlines: Outlines) -> Columns:
-        columns = measure_shapes(outlines, size)
-        rings, owners, signs = outlines.rings()
-        if stains and len(rings.vertices):
-            vertices, centre = (
-                rings.vertices / scale.step_px,
-                np.median(cells.index.xy_px, axis=0) / scale.step_px,
-            )
-            low, high = np.clip(
-                [vertices.min(axis=0), vertices.max(axis=0) + 1],
-                centre - _LARGEST_PX,
-                centre + _LARGEST_PX,
-            ).astype(int)
-            rgb = slide.read(scale, plane, *low.tolist(), *(high - low).tolist())
-            columns |= measure_stains(
-                vertices - low, rings.offsets, rgb, stains, (owners, signs, len(outlines))
-            )
-        return columns
-
-    whole = of(cells.outlines)
-    columns = {name: np.where(is_cell, np.nan, values) for name, values in whole.items()}
+def measure_together(cells: Cells, slide: Slide, signals: Signals | None) -> Columns:
+    """Measure cells that lie near each other."""
+    size, is_cell = slide.description.pixel_size, cells.index.kinds == CELL
+    assert size
+    whole, columns = measure_shapes(cells.outlines, size), {}
+    if not is_cell.all():
+        columns = {name: np.where(is_cell, np.nan, values) for name, values in whole.items()}
     if is_cell.any():
-        nucleus = of(cells.nuclei)
+        nucleus = measure_shapes(cells.nuclei, size)
         columns |= {f"Nucleus: {name}": values for name, values in nucleus.items()}
         columns |= {
             f"Cell: {name}": np.where(is_cell, values, np.nan) for name, values in whole.items()
         }
         columns["Nucleus/Cell area ratio"] = nucleus["Area µm^2"] / whole["Area µm^2"]
+    if signals:
+        columns |= mean_columns(compartment_means(cells, slide, signals), is_cell)
     return columns

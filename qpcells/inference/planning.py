@@ -5,33 +5,34 @@ from dataclasses import dataclass
 
 from shapely.geometry.base import BaseGeometry
 
+from qpcells.core.classes import NUCLEUS
 from qpcells.core.errors import QpcellsError
+from qpcells.core.fluorescence import Brightness
 from qpcells.core.images import Description, ImageEntry, ImageType, PixelSize
-from qpcells.core.objects import Annotation, Plane
+from qpcells.core.objects import Annotation, Colour, Plane
 from qpcells.core.regions import TISSUE_CLASS
-from qpcells.core.stains import H_AND_E, H_DAB, Stains
+from qpcells.inference.choosing import (
+    Request,
+    choose_call,
+    choose_model,
+    choose_pixel_size,
+    choose_stains,
+    choose_type,
+)
 from qpcells.inference.scope import Scope, Selection
-from qpcells.models.store import Model, list_models
+from qpcells.inference.signals import Channels, Signals
+from qpcells.markers.ihc import Call, Marker, marker_of
+from qpcells.models.store import Model
 from qpcells.projects.project import Project
-from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.record import current_record
+from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.overview import Looks
 from qpcells.slides.slide import Slide
 from qpcells.slides.tissue import find_tissue
 
 _COARSE_PIXEL_UM = 0.8
 _SKIPS_NAMED = 5
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asked for. None means that it is chosen for each image."""
-
-    selection: Selection
-    model: Model | None = None
-    image_type: ImageType | None = None
-    pixel_size: PixelSize | None = None
-    workers: int = 1
+_EXPANSION_UM = {ImageType.FLUORESCENCE: 2.0, ImageType.IHC: 3.0}
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,13 @@ class ImagePlan:
     image_type: ImageType | None
     type_source: str
     model: Model
-    stains: Stains
+    signals: Signals
+    brightness: Brightness | None
+    """Of a fluorescence image's nuclear signal."""
+    marker: Marker | None
+    call: Call | None
+    expansion_um: float | None
+    """How far nuclei grow into cell objects; None if they stay plain detections."""
     selection: Selection
     tissue: Annotation | None
     """The annotation to add, if the image has no regions."""
@@ -53,78 +60,21 @@ class ImagePlan:
     notes: list[str]
 
     @property
+    def model_classes(self) -> tuple[str, ...]:
+        """Fluorescent cells stay unclassified until they are gated."""
+        classes = tuple(self.model.card.classes)
+        return ("",) if self.brightness and classes == (NUCLEUS,) else classes
+
+    @property
+    def colours(self) -> dict[str, Colour]:
+        """The classes that its cells can get."""
+        if self.call:
+            return self.call.colours(self.model_classes)
+        return self.model.card.colours if any(self.model_classes) else {}
+
+    @property
     def area_mm2(self) -> float:
         return sum(area.area for area in self.areas.values()) * math.prod(self.pixel_size) / 1e6
-
-
-def choose_pixel_size(
-    image: ImageEntry, seen: Description, given: PixelSize | None
-) -> tuple[PixelSize, str]:
-    """Return the pixel size and where it came from."""
-    size = seen.pixel_size
-    source = "the project" if image.description and image.description.pixel_size else "the slide"
-    if size and size.believable:
-        return size, source
-    if given:
-        return given, "--pixel-size"
-    fault = (
-        f"Its pixel size in {source}, {size.mean_um:.4g} µm, cannot be right"
-        if size
-        else "It has no pixel size"
-    )
-    raise QpcellsError(f"{fault}. Set it in QuPath's Image tab, or pass --pixel-size.")
-
-
-def choose_type(
-    request: Request, data: DataFile, seen: Description, looks: Looks
-) -> tuple[ImageType | None, str]:
-    """Return the image type, None if unsure, and where it came from."""
-    if request.image_type:
-        return request.image_type, "--type"
-    if data.type_constant != "UNSET":
-        return data.image_type, "the project"
-    if not seen.is_colour:
-        return ImageType.FLUORESCENCE, "its channels"
-    return looks.image_type(), "its colours"
-
-
-def choose_model(
-    request: Request,
-    image_type: ImageType | None,
-    source: str,
-    seen: Description,
-    looks: Looks,
-) -> Model:
-    model = request.model or next((m for m in list_models() if m.card.stain == image_type), None)
-    if model is None and image_type is None:
-        raise QpcellsError(
-            f"Going by {source}, it is not clearly H&E, IHC or fluorescence. Set the image type "
-            "in QuPath, or pass --type he, ihc or fluorescence."
-        )
-    if model is None:
-        assert image_type
-        raise QpcellsError(
-            f"It is {image_type.label}, going by {source}, and no shipped model is made for that. "
-            "Pass --model with one that is, or --type he if it is really H&E."
-        )
-    if not seen.is_colour or image_type is ImageType.FLUORESCENCE or looks.fluorescent():
-        what = (
-            "a fluorescence image"
-            if seen.is_colour
-            else f"{len(seen.channels)} channel(s) of {seen.dtype}, as in fluorescence"
-        )
-        raise QpcellsError(
-            f"It is {what}, but {model.card.name} needs 8-bit colour on bright glass. "
-            "Leave it out with --image, or pass a --model that is made for it."
-        )
-    return model
-
-
-def choose_stains(data: DataFile, image_type: ImageType | None) -> Stains:
-    """Take the image's own stain vectors, unless they are for another type."""
-    if data.stains and data.stains.usable and data.image_type in (None, image_type):
-        return data.stains
-    return H_DAB if image_type is ImageType.IHC else H_AND_E
 
 
 def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Request) -> ImagePlan:
@@ -137,9 +87,22 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
     plane = seen.default_plane
     looks = Looks(slide, request.workers)
 
-    image_type, type_source = choose_type(request, data, seen, looks)
-    model = choose_model(request, image_type, type_source, seen, looks)
-    trained_on = ImageType.parse(model.card.stain)
+    marker = marker_of(request.marker, image.metadata, image.name)
+    image_type, type_source = choose_type(request, data, seen, looks, marker)
+    model = choose_model(request, image_type, type_source, seen, looks, marker)
+    trained_on, call, glow = ImageType.parse(model.card.stain), None, None
+    stain, expansion_um = image_type or trained_on, request.expansion_um
+    signals: Signals = choose_stains(data, stain)
+    if trained_on is ImageType.FLUORESCENCE:
+        signals = Channels.of(seen.channels, request.channels)
+        glow, stain = NuclearSignal(slide, signals.nuclear, request.workers), trained_on
+        if glow.brightness.bright <= glow.brightness.dark:
+            notes.append("Its nuclear channel is blank. Choose another with --nuclear.")
+    elif stain is ImageType.IHC:
+        call, why_not = choose_call(request, model, marker)
+        notes += filter(None, [why_not])
+    if expansion_um is None and (glow or (call and call.compartment != "Nucleus")):
+        expansion_um = _EXPANSION_UM[stain]
     if image_type not in (None, trained_on):
         notes.append(f"{model.card.name} learned from {trained_on.label}, so expect missed nuclei.")
     if request.pixel_size not in (None, size):
@@ -149,7 +112,7 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
 
     tissue = None
     if request.selection.needs_tissue(annotations, size):
-        outline = find_tissue(looks.overview, seen.width, seen.height)
+        outline = glow.tissue() if glow else find_tissue(looks.overview, seen.width, seen.height)
         if outline.is_empty:
             notes.append("No tissue was found. Draw an annotation around what should be analysed.")
         else:
@@ -176,7 +139,11 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
         image_type=image_type,
         type_source=type_source,
         model=model,
-        stains=choose_stains(data, image_type),
+        signals=signals,
+        brightness=glow.brightness if glow else None,
+        marker=marker if stain is ImageType.IHC else None,
+        call=call,
+        expansion_um=expansion_um,
         selection=request.selection,
         tissue=tissue,
         regions=len(scope.chosen) + len(scope.skipped),

@@ -3,23 +3,26 @@
 import os
 import pickle
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpcells.analysis.measurements import measure_shapes, measure_stains
 from qpcells.core.cells import CONFIDENCE, DETECTION_SCORE, CellIndex, Cells
+from qpcells.core.images import PixelSize
 from qpcells.core.outlines import Outlines
 from qpcells.core.stains import Stains
 from qpcells.inference.tiling import Tile
-from qpcells.models.compact.layout import MARGIN_PX
-from qpcells.slides.slide import Scale, Slide
+from qpcells.slides.slide import Scale
 
 if TYPE_CHECKING:
     from qpcells.inference.detector import Detector
+
+Job = TypeVar("Job")
 
 
 def usable_cores() -> int:
@@ -27,51 +30,57 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def in_order(work: Callable[[Job], Cells], jobs: Iterable[Job], workers: int) -> Iterator[Cells]:
+    """Yield each job's result in order, keeping only a few jobs ahead."""
+    with ThreadPoolExecutor(workers) as pool:
+        ahead: deque[Future[Cells]] = deque()
+        try:
+            for job in jobs:
+                ahead.append(pool.submit(work, job))
+                if len(ahead) > 4 * workers:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
 @dataclass(frozen=True)
 class Scanner:
-    slide: Slide
+    read: Callable[..., NDArray]
+    """Gives the detector's pixels, from the arguments of `Slide.read`."""
     scale: Scale
-    stains: Stains
+    pixel_size: PixelSize
     detector: "Detector"
     class_names: tuple[str, ...]
+    stains: Stains | None
+    """With none, nothing is measured yet."""
 
-    def scan(self, tiles: Sequence[Tile], workers: int) -> Iterator[tuple[Tile, Cells]]:
-        """Yield each tile's cells in order, keeping only a few tiles ahead."""
-        with self.detector.running(), ThreadPoolExecutor(workers) as pool:
-            ahead: deque[tuple[Tile, Future[Cells]]] = deque()
-            try:
-                for tile in tiles:
-                    ahead.append((tile, pool.submit(self.cells_in, tile)))
-                    if len(ahead) > 4 * workers:
-                        done, future = ahead.popleft()
-                        yield done, future.result()
-                for done, future in ahead:
-                    yield done, future.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+    def scan(self, tiles: Sequence[Tile], workers: int) -> Iterator[Cells]:
+        with self.detector.running():
+            yield from in_order(self.cells_in, tiles, workers)
 
     def cells_in(self, tile: Tile) -> Cells:
-        corner = np.array([tile.left, tile.top])
-        size = tile.width + 2 * MARGIN_PX, tile.height + 2 * MARGIN_PX
-        rgb = self.slide.read(
-            self.scale, tile.plane, tile.left - MARGIN_PX, tile.top - MARGIN_PX, *size
-        )
-        nuclei = self.detector.detect(rgb)
+        corner, margin = np.array([tile.left, tile.top]), self.detector.margin_px
+        size = tile.width + 2 * margin, tile.height + 2 * margin
+        rgb = self.read(self.scale, tile.plane, tile.left - margin, tile.top - margin, *size)
+        nuclei = self.detector.detect(rgb, (tile.left, tile.top))
         rings = (nuclei.outline_px + (nuclei.cell_px + corner)[:, None]) * self.scale.step_px
         outlines = Outlines.of_rings(rings.round(2))
         classes = nuclei.class_probabilities.argmax(axis=1)
-        in_tile = nuclei.outline_px + (nuclei.cell_px + MARGIN_PX)[:, None]
-        assert self.slide.description.pixel_size
+        measurements: dict[str, NDArray[np.floating]] = {}
+        if self.stains:
+            in_tile = (nuclei.outline_px + (nuclei.cell_px + margin)[:, None]).reshape(-1, 2)
+            if self.detector.draws_outlines:
+                measurements |= measure_shapes(outlines, self.pixel_size)
+            measurements |= measure_stains(in_tile, outlines.offsets, rgb, self.stains)
+        measurements[CONFIDENCE] = nuclei.class_probabilities.max(axis=1)
+        measurements[DETECTION_SCORE] = nuclei.score
         return Cells(
             CellIndex.new(outlines.centroids(), classes, self.class_names, tile.plane),
             outlines,
             Outlines.none(len(outlines)),
-            {
-                **measure_shapes(outlines, self.slide.description.pixel_size),
-                **measure_stains(in_tile.reshape(-1, 2), outlines.offsets, rgb, self.stains),
-                CONFIDENCE: nuclei.class_probabilities.max(axis=1),
-                DETECTION_SCORE: nuclei.score,
-            },
+            measurements,
         )
 
 

@@ -17,7 +17,7 @@ TILE_GRID_PX = 64
 """A multiple of the network's alignment. Coarser means fewer tile shapes to compile kernels for."""
 
 _AROUND_PX = 1024
-_REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
+REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
 
 
 class Tile(NamedTuple):
@@ -38,14 +38,19 @@ def default_tile_px(bytes_per_value: int, workers: int) -> int:
 
 
 def cover(
-    area: BaseGeometry, plane: Plane, scale: Scale, tile_px: int, trim: bool
+    area: BaseGeometry,
+    plane: Plane,
+    scale: Scale,
+    tile_px: int,
+    trim: bool,
+    reach_px: int = REACH_PX,
 ) -> Iterator[Tile]:
     """Yield the tiles that an area touches, row by row; with `trim`, shrunk to what it needs."""
     if area.is_empty:
         return
     tile_px = -(-tile_px // TILE_GRID_PX) * TILE_GRID_PX
     scaled = shapely.transform(area, lambda xy: xy / scale.step_px)
-    reach = scaled.simplify(4).buffer(_REACH_PX, quad_segs=2)
+    reach = scaled.simplify(4).buffer(reach_px, quad_segs=2) if reach_px else scaled
     left, top, right, bottom = _snapped(reach)
     for y in range(top, bottom, tile_px):
         # Cutting out the row first keeps an intricate outline from being walked for every tile.

@@ -8,7 +8,6 @@ from typing import Any
 import jinja2
 
 from qpcells.core.files import write_whole
-from qpcells.reports import plots
 
 
 def number(value: Any, digits: int = 3) -> str:
@@ -17,8 +16,12 @@ def number(value: Any, digits: int = 3) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
-def interval(bounds: Sequence[float]) -> str:
-    return "n/a" if math.isnan(bounds[0]) else f"{number(bounds[0])} to {number(bounds[1])}"
+def interval(bounds: Sequence[float], digits: int = 3) -> str:
+    return (
+        "n/a"
+        if math.isnan(bounds[0])
+        else f"{number(bounds[0], digits)} to {number(bounds[1], digits)}"
+    )
 
 
 def _write(path: Path, template: str, **values: Any) -> None:
@@ -28,14 +31,22 @@ def _write(path: Path, template: str, **values: Any) -> None:
         undefined=jinja2.StrictUndefined,
     )
     pages.filters.update(n=number, interval=interval)
-    write_whole(
-        path, pages.get_template(template).render(plots=plots, **values).encode(errors="replace")
-    )
+    write_whole(path, pages.get_template(template).render(**values).encode(errors="replace"))
+
+
+def _plots() -> object:
+    from qpcells.reports import plots  # matplotlib is slow to import, and not every page needs it
+
+    return plots
 
 
 def write_model_card(path: Path, card: object) -> None:
-    _write(path, "model_card.html", card=card)
+    _write(path, "model_card.html", plots=_plots(), card=card)
 
 
 def write_evaluation(path: Path, figures: Mapping[str, Any]) -> None:
-    _write(path, "evaluation.html", **figures)
+    _write(path, "evaluation.html", plots=_plots(), **figures)
+
+
+def write_gating(path: Path, image: object, views: Mapping[str, Any], table: str) -> None:
+    _write(path, "gating.html", image=image, views=views, table=table)

@@ -37,24 +37,27 @@ def curve(points: Sequence[Sequence[float]], y_label: str, start: float | None =
     return _chart("Step", y_label, draw)
 
 
-def froc(points: Sequence[Mapping[str, float]]) -> str:
+def froc(curves: Mapping[str, Sequence[Mapping[str, float]]]) -> str:
     def draw(axes: Axes) -> None:
-        axes.plot(
-            [p["fp_per_mm2"] for p in points],
-            [p["recall"] for p in points],
-            "o-",
-            color=_INK,
-            markersize=3,
-        )
+        lines = [
+            axes.plot(
+                [p["fp_per_mm2"] for p in curve], [p["recall"] for p in curve], "o-", markersize=3
+            )[0]
+            for curve in curves.values()
+        ]
+        if len(curves) > 1:
+            for text in axes.legend(lines, list(curves), frameon=False).get_texts():
+                text.set_parse_math(False)
         axes.set_ylim(0, 1)
 
     return _chart("False positives per mm²", "Recall", draw)
 
 
-def bland_altman(agreement: Mapping[str, Any]) -> str:
+def bland_altman(agreement: Mapping[str, Any], title: str = "") -> str:
     def draw(axes: Axes) -> None:
         pairs = list(zip(agreement["manual"], agreement["model"], strict=True))
         axes.scatter([(a + b) / 2 for a, b in pairs], [b - a for a, b in pairs], 14, _INK)
+        axes.set_title(title, parse_math=False)
         for name, style in (("bias", "-"), ("lower", "--"), ("upper", "--")):
             axes.axhline(agreement[name], color=_FAINT, linestyle=style)
 

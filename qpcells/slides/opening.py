@@ -14,6 +14,7 @@ from qpcells.slides.slide import Slide
 from qpcells.slides.tiff import TiffReader
 
 _TIFF_SUFFIXES = (".svs", ".tif", ".tiff", ".btf", ".tf2", ".tf8", ".qptiff")
+SLIDE_SUFFIXES = (*PICTURE_SUFFIXES, *_TIFF_SUFFIXES, ".ndpi", ".mrxs", ".scn")
 _PLAIN_TIFF = ("aperio", "generic-tiff")  # OpenSlide adds nothing to these
 _SAME_IN_BIOFORMATS = "hamamatsu"
 _HARMLESS_ARGS = ("--no-crop", "--background", "--bfOptions", "--checkBioformats")
@@ -48,7 +49,7 @@ def _series(args: Sequence[str]) -> int:
     return series
 
 
-def _open_file(path: Path, provider: str, args: Sequence[str], read_scale: bool) -> Slide:
+def open_file(path: Path, provider: str, args: Sequence[str], read_scale: bool) -> Slide:
     if provider not in (OPENSLIDE, BIOFORMATS, IMAGEJ):
         raise UnsupportedSlideError(
             f"QuPath opens it with {provider}, which qpcells cannot reproduce."
@@ -78,13 +79,7 @@ def describe_file(path: Path) -> tuple[str, Description]:
         raise QpcellsError(f"There is no file {path}. Check the path.")
     with _explained(path):
         vendor, suffix = scanner_format(path), path.suffix.lower()
-        if vendor is None and suffix not in (
-            *PICTURE_SUFFIXES,
-            *_TIFF_SUFFIXES,
-            ".ndpi",
-            ".mrxs",
-            ".scn",
-        ):
+        if vendor is None and suffix not in SLIDE_SUFFIXES:
             raise QpcellsError(
                 f"{path} is in no format that qpcells reads by itself. If QuPath can open it, "
                 "add it to the project there."
@@ -95,7 +90,7 @@ def describe_file(path: Path) -> tuple[str, Description]:
             tiff.close()
             if vendor is None or tiff.is_ome or not tiff.description.is_rgb:
                 provider = BIOFORMATS
-        with _open_file(path, provider, [], read_scale=True) as slide:
+        with open_file(path, provider, [], read_scale=True) as slide:
             seen = slide.description
         if provider != OPENSLIDE:
             return provider, seen
@@ -125,7 +120,7 @@ def open_slide(image: ImageEntry, find: Callable[[str], Path]) -> Slide:
     path, stored = find(uri), image.description
     provider = inner.get("providerClassName") or OPENSLIDE
     with _explained(path):
-        slide = _open_file(
+        slide = open_file(
             path, provider, inner.get("args") or [], not (stored and stored.pixel_size)
         )
     try:
@@ -139,6 +134,8 @@ def open_slide(image: ImageEntry, find: Callable[[str], Path]) -> Slide:
         raise
     if stored and stored.pixel_size:
         slide.use_pixel_size(stored.pixel_size)
+    if stored:
+        slide.use_channel_names(stored.channels)
     return slide
 
 

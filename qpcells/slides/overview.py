@@ -1,9 +1,11 @@
 """A small picture of a whole slide, and what its colours say about the stain."""
 
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -76,7 +78,17 @@ class Overview:
         return ImageType.IHC if eosin < 0.03 or brown > 2 * eosin else None
 
 
+class Coarse(NamedTuple):
+    pixels: NDArray
+    step_px: tuple[float, float]
+    sample_um: float
+
+
 def read_overview(slide: Slide, plane: Plane, workers: int = 1) -> Overview:
+    return Overview(*read_coarse(slide, slide.read, plane, workers))
+
+
+def read_coarse(slide: Slide, read: Callable[..., NDArray], plane: Plane, workers: int) -> Coarse:
     """Read the slide at 2 to 8 µm a pixel, or coarser if that would be over six megapixels."""
     seen = slide.description
     assert seen.pixel_size
@@ -90,20 +102,15 @@ def read_overview(slide: Slide, plane: Plane, workers: int = 1) -> Overview:
         for n, step in zip((seen.width, seen.height), scale.step_px, strict=True)
     )
     block = max(int(_SOURCE_BLOCK_PX * seen.levels[scale.level].downsample / max(scale.step_px)), 1)
-    rgb = np.empty((height, width, 3), np.uint8)
+    xs, ys = range(0, width, block), range(0, height, block)
 
-    def fill(corner: tuple[int, int]) -> None:
-        x, y = corner
-        part = rgb[y : y + block, x : x + block]
-        part[:] = slide.read(scale, plane, x, y, part.shape[1], part.shape[0])
+    def part(x: int, y: int) -> NDArray:
+        return read(scale, plane, x, y, min(block, width - x), min(block, height - y))
 
     with ThreadPoolExecutor(workers) as pool:
-        list(
-            pool.map(
-                fill, [(x, y) for y in range(0, height, block) for x in range(0, width, block)]
-            )
-        )
-    return Overview(rgb, scale.step_px, scale.step_px[0] * seen.pixel_size.width_um)
+        rows = [[pool.submit(part, x, y) for x in xs] for y in ys]
+        pixels = np.vstack([np.hstack([future.result() for future in row]) for row in rows])
+    return Coarse(pixels, scale.step_px, scale.step_px[0] * seen.pixel_size.width_um)
 
 
 def glance(slide: Slide, plane: Plane) -> Overview | None:
@@ -143,6 +150,12 @@ class Looks:
 
     def fluorescent(self) -> bool:
         return self._glance.looks_fluorescent() and self.overview.looks_fluorescent()
+
+    def brightfield(self) -> bool:
+        """Say whether light passes through most of it, as it never does in fluorescence."""
+        return bool(
+            np.median(self._glance.rgb.min(axis=2)) > 70 and np.median(self._glance.rgb) > 127
+        )
 
     def image_type(self) -> ImageType | None:
         # Patches can miss a small biopsy, or fall on one odd part of it.

@@ -8,7 +8,7 @@ from PIL import Image
 
 from qpcells.core.images import Description, Level
 from qpcells.core.objects import Plane
-from qpcells.core.pixels import Rgb
+from qpcells.core.pixels import Reader, Rgb
 from qpcells.slides.scanner import over_white
 
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
@@ -22,9 +22,10 @@ def read_picture(path: Path) -> np.ndarray:
         return np.asarray(picture.convert("L") if picture.mode == "LA" else picture)
 
 
-class PictureReader:
+class PictureReader(Reader):
     def __init__(self, pixels: np.ndarray) -> None:
         self._pixels, coloured = pixels, pixels.ndim == 3
+        self.channels_together = 3 if coloured else 1
         height, width = self._pixels.shape[:2]
         self.description = Description(
             width,
@@ -39,7 +40,7 @@ class PictureReader:
         return self.description.width, self.description.height
 
     def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
-        return self._pixels
+        return np.atleast_3d(self._pixels)
 
     def close(self) -> None:
         """Nothing is held open."""

@@ -40,14 +40,53 @@ def taps(centres: NDArray[np.float64], step: float) -> Taps:
     return Taps(first.astype(np.int64), weights.astype(np.float32))
 
 
-def resample(source: Rgb, rows: Taps, columns: Taps) -> Rgb:
-    """Resample pixels that span each axis's taps from `start` to `stop`."""
+def resample(source: NDArray, rows: Taps, columns: Taps) -> NDArray:
+    """Resample colours, or one channel, that span each axis's taps from `start` to `stop`."""
     if rows.weights.shape[1] == columns.weights.shape[1] == 1:
         return source
+    if source.ndim == 2:
+        return _filter_channel(
+            source,
+            rows.first - rows.start,
+            rows.weights,
+            columns.first - columns.start,
+            columns.weights,
+        )
     flat = source.reshape(len(source), -1)
     return _filter(
         flat, rows.first - rows.start, rows.weights, columns.first - columns.start, columns.weights
     )
+
+
+@compiled
+def _mix_rows(
+    source: NDArray, top: int, weights: NDArray[np.float32], line: NDArray[np.float32]
+) -> None:
+    line[:] = 0
+    for tap in range(len(weights)):
+        row, weight = source[top + tap], weights[tap]
+        for i in range(len(line)):
+            line[i] += weight * np.float32(row[i])
+
+
+@compiled
+def _filter_channel(
+    source: NDArray,
+    tops: NDArray[np.int64],
+    row_weights: NDArray[np.float32],
+    lefts: NDArray[np.int64],
+    column_weights: NDArray[np.float32],
+) -> NDArray[np.float32]:
+    result = np.empty((len(tops), len(lefts)), np.float32)
+    line = np.empty(source.shape[1], np.float32)
+    for y in range(len(tops)):
+        _mix_rows(source, tops[y], row_weights[y], line)
+        for x in range(len(lefts)):
+            total = np.float32(0)
+            for tap in range(column_weights.shape[1]):
+                total += column_weights[x, tap] * line[np.uint64(lefts[x] + tap)]
+            result[y, x] = total
+    return result
 
 
 @compiled
@@ -61,11 +100,7 @@ def _filter(
     result = np.empty((len(tops), len(lefts), 3), np.uint8)
     line = np.empty(source.shape[1], np.float32)
     for y in range(len(tops)):
-        line[:] = 0
-        for tap in range(row_weights.shape[1]):
-            row, weight = source[tops[y] + tap], row_weights[y, tap]
-            for i in range(len(line)):
-                line[i] += weight * np.float32(row[i])
+        _mix_rows(source, tops[y], row_weights[y], line)
         for x in range(len(lefts)):
             red = green = blue = np.float32(0.5)
             for tap in range(column_weights.shape[1]):

@@ -8,7 +8,7 @@ import openslide
 
 from qpcells.core.images import Description, PixelSize
 from qpcells.core.objects import Plane
-from qpcells.core.pixels import Rgb
+from qpcells.core.pixels import Reader, Rgb
 from qpcells.slides.levels import pyramid
 
 _SEGMENT_PX = 512
@@ -19,7 +19,7 @@ def scanner_format(path: Path) -> str | None:
     return vendor
 
 
-class OpenSlideReader:
+class OpenSlideReader(Reader):
     def __init__(self, path: Path) -> None:
         self._slide = openslide.OpenSlide(path.resolve())
         header = self._slide.properties

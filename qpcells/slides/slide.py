@@ -16,8 +16,11 @@ from qpcells.core.pixels import Reader, Rgb, UnsupportedSlideError
 from qpcells.slides.levels import SCALE_TOLERANCE, best_level
 from qpcells.slides.resampling import resample, taps
 
-_CACHE_BYTES = 96 << 20
+_CACHE_BYTES, _PART_CACHE_BYTES = 96 << 20, 448 << 20
 _CACHED_STRIP_ROWS = 4096  # strips span the image, so a row of tiles needs them all at once
+
+Segments = Callable[[int, int], NDArray]
+"""Gives the pixels at a column and row of a reader's grid."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,10 @@ class Slide:
         self._to_file = np.eye(3, dtype=int)
         self._window = np.array([[0, 0], [reader.description.width, reader.description.height]])
         self._order = [0, 1, 2]
-        self._segments = [self._cached(level) for level in range(len(reader.description.levels))]
+        levels = range(len(reader.description.levels))
+        part_bytes = reader.channels_together * np.dtype(reader.description.dtype).itemsize
+        self._segments = [self._cached(reader.segment, level, 3, _CACHE_BYTES) for level in levels]
+        self._parts = [self._cached(reader.part, n, part_bytes, _PART_CACHE_BYTES) for n in levels]
 
     def __enter__(self) -> Self:
         return self
@@ -49,13 +55,16 @@ class Slide:
 
     def close(self) -> None:
         self._segments.clear()
+        self._parts.clear()
         self._reader.close()
 
-    def _cached(self, level: int) -> Callable[[Plane, int, int], Rgb]:
+    def _cached(
+        self, read: Callable[..., NDArray], level: int, pixel_bytes: int, most_bytes: int
+    ) -> Callable[..., NDArray]:
         width, height = self._reader.segment_size(level)
         strips = width >= self._reader.description.levels[level].width
-        count = max(_CACHE_BYTES // (width * height * 3), strips * _CACHED_STRIP_ROWS // height, 2)
-        return lru_cache(count)(partial(self._reader.segment, level))
+        count = most_bytes // (width * height * pixel_bytes)
+        return lru_cache(max(count, strips * _CACHED_STRIP_ROWS // height, 2))(partial(read, level))
 
     def wrap(self, builder: Mapping[str, Any]) -> None:
         """Apply one of QuPath's wrapping servers, or refuse it by name."""
@@ -97,6 +106,10 @@ class Slide:
     def use_pixel_size(self, size: PixelSize | None) -> None:
         self.description = replace(self.description, pixel_size=size)
 
+    def use_channel_names(self, names: tuple[str, ...]) -> None:
+        if len(names) == len(self.description.channels):
+            self.description = replace(self.description, channels=names)
+
     def scale(self, sample_um: float) -> Scale:
         """Choose the level and grid for samples of about `sample_um`.
 
@@ -116,6 +129,28 @@ class Slide:
 
     def read(self, scale: Scale, plane: Plane, left: int, top: int, width: int, height: int) -> Rgb:
         """Return (height, width, 3) samples of the grid. Beyond the image lies white."""
+        segments = partial(self._segments[scale.level], plane)
+        pixels = self._sampled(segments, np.full(3, 255, np.uint8), scale, left, top, width, height)
+        return np.ascontiguousarray(
+            pixels if self._order == [0, 1, 2] else pixels[..., self._order]
+        )
+
+    def read_channel(self, channel: int, scale: Scale, plane: Plane, *box: int) -> NDArray:
+        """Return one channel of the same samples: as stored, or as floats if it is resampled.
+
+        Beyond the image lies zero.
+        """
+        stored = self._order[channel] if channel < 3 else channel
+        number, sample = divmod(stored, self._reader.channels_together)
+
+        def segments(column: int, row: int) -> NDArray:
+            return self._parts[scale.level](plane, column, row, number)[..., sample]
+
+        blank = np.zeros((), np.promote_types(self.description.dtype, np.uint8))
+        return np.ascontiguousarray(self._sampled(segments, blank, scale, *box))
+
+    def _sampled(self, segments: Segments, blank: NDArray, scale: Scale, *box: int) -> NDArray:
+        left, top, width, height = box
         downsample = self.description.levels[scale.level].downsample
         samples = (np.arange(left, left + width) + 0.5, np.arange(top, top + height) + 0.5)
         axes = []
@@ -125,32 +160,38 @@ class Slide:
             axes.append(taps(centres[::sign], scale.step_px[axis] / downsample))
         columns, rows = axes
         source = self._read_level(
-            scale.level, plane, columns.start, rows.start, columns.stop, rows.stop
+            segments, blank, scale.level, columns.start, rows.start, columns.stop, rows.stop
         )
         x_sign, y_sign = self._to_file[:2, :2].sum(axis=1)
         pixels = resample(source, rows, columns)[::y_sign, ::x_sign]
-        if self._to_file[0, 0] == 0:
-            pixels = pixels.swapaxes(0, 1)
-        return np.ascontiguousarray(
-            pixels if self._order == [0, 1, 2] else pixels[..., self._order]
-        )
+        return pixels.swapaxes(0, 1) if self._to_file[0, 0] == 0 else pixels
 
     def _read_level(
-        self, level: int, plane: Plane, left: int, top: int, right: int, bottom: int
-    ) -> Rgb:
-        pixels = np.full((bottom - top, right - left, 3), 255, np.uint8)
+        self,
+        segments: Segments,
+        blank: NDArray,
+        level: int,
+        left: int,
+        top: int,
+        right: int,
+        bottom: int,
+    ) -> NDArray:
+        pixels = np.empty((bottom - top, right - left, *blank.shape), blank.dtype)
         downsample, *size = self.description.levels[level]
         window = np.minimum(np.round(self._window / downsample), size)
         (x0, y0), (x1, y1) = np.clip(window, (left, top), (right, bottom)).astype(int).tolist()
+        if (x0, y0, x1, y1) != (left, top, right, bottom):
+            pixels.fill(blank.max())
         if x0 == x1 or y0 == y1:
             return pixels
         width, height = self._reader.segment_size(level)
         for y in range(y0 - y0 % height, y1, height):
             for x in range(x0 - x0 % width, x1, width):
                 xa, xb, ya, yb = max(x, x0), min(x + width, x1), max(y, y0), min(y + height, y1)
+                target = pixels[ya - top : yb - top, xa - left : xb - left]
                 try:
-                    segment = self._segments[level](plane, x // width, y // height)
-                    part = segment[ya - y : yb - y, xa - x : xb - x].reshape(yb - ya, xb - xa, 3)
+                    segment = segments(x // width, y // height)
+                    target[:] = segment[ya - y : yb - y, xa - x : xb - x].reshape(target.shape)
                 except (QpcellsError, MemoryError):
                     raise
                 except Exception as error:  # each codec has errors of its own
@@ -158,5 +199,4 @@ class Slide:
                         f"Cannot read {self.source} near its pixel x={x * downsample:.0f}, "
                         f"y={y * downsample:.0f}: {error}. Copy the slide again from the scanner."
                     ) from error
-                pixels[ya - top : yb - top, xa - left : xb - left] = part
         return pixels

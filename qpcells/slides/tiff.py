@@ -1,4 +1,4 @@
-"""SVS, OME-TIFF and plain TIFF.
+"""SVS, OME-TIFF, QPTIFF and plain TIFF.
 
 tiffslide reads the makers' headers. Tiles are decoded by tifffile, which lies beneath it:
 going around tiffslide's zarr layer halves the cost.
@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import tifffile
 from defusedxml import ElementTree
+from numpy.typing import NDArray
 
 from qpcells.core.images import Description, PixelSize
 from qpcells.core.objects import Plane
-from qpcells.core.pixels import Rgb, UnsupportedSlideError
+from qpcells.core.pixels import Reader, Rgb, UnsupportedSlideError
 from qpcells.slides.levels import pyramid
 
 MAX_SEGMENT_PIXELS = 500_000_000
@@ -30,7 +31,7 @@ _COLOUR = (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-class TiffReader:
+class TiffReader(Reader):
     def __init__(self, path: Path, series: int = 0, read_scale: bool = True) -> None:
         self._tiff = tifffile.TiffFile(path)
         self._lock = threading.Lock()
@@ -44,6 +45,7 @@ class TiffReader:
             self._levels: list[Any] = self._tiff.series[series].levels
             self._pages = [list(level.pages) for level in self._levels]
             self._require_whole()
+            self.channels_together = self._levels[0].keyframe.shaped[-1]
             size, magnification = self._scale(path, series) if read_scale else (None, None)
             self.description = self._describe(series, size, magnification)
         except BaseException:
@@ -78,6 +80,9 @@ class TiffReader:
                     *(s * _UM_PER_UNIT[u] for s, u in zip(sizes, units, strict=True))
                 ), None
             return None, None
+        if self._tiff.is_qpi:
+            dots_per_um = self._levels[0].keyframe.get_resolution(tifffile.RESUNIT.MICROMETER)
+            return PixelSize(*(1 / dots for dots in dots_per_um)), None
         if (self._tiff.imagej_metadata or {}).get("unit") in ("um", "micron", "µm", "\\u00B5m"):
             return PixelSize(*(1 / dots for dots in self._levels[0].keyframe.resolution)), None
 
@@ -91,19 +96,29 @@ class TiffReader:
             except (NotImplementedError, TypeError, ValueError):
                 return None, None
 
+    def _channel_names(self, series: int) -> list[str | None]:
+        if (pixels := self._ome_pixels(series)) is not None:
+            return [channel.get("Name") for channel in pixels.findall("{*}Channel")]
+        if not self._tiff.is_qpi:
+            return list((self._tiff.imagej_metadata or {}).get("Labels") or ())
+        names = []
+        for page in self._pages[0]:
+            header = ElementTree.fromstring(page.aspage().description.encode("utf-16"))
+            dye, marker = (header.findtext(tag, "").strip() for tag in ("Name", "Biomarker"))
+            names.append(
+                f"{marker} ({dye})" if marker and dye not in ("", marker) else marker or dye
+            )
+        return names
+
     def _describe(
         self, series: int, size: PixelSize | None, magnification: float | None
     ) -> Description:
         page, axes = self._levels[0].keyframe, _stack_axes(self._levels[0])
         is_rgb = page.photometric in _COLOUR and page.dtype == np.uint8 and "C" not in axes
         count = 3 if is_rgb else page.samplesperpixel * axes.get("C", 1)
-        pixels = self._ome_pixels(series)
-        named = [] if pixels is None else [c.get("Name") for c in pixels.findall("{*}Channel")]
-        names = (
-            named
-            if len(named) == count and all(named)
-            else [f"Channel {n + 1}" for n in range(count)]
-        )
+        named = self._channel_names(series)
+        named = named if len(named) == count else [None] * count
+        names = [name or f"Channel {number}" for number, name in enumerate(named, 1)]
         return Description(
             width=page.imagewidth,
             height=page.imagelength,
@@ -122,20 +137,24 @@ class TiffReader:
         return (page.imagewidth, _RAW_STRIP_ROWS) if _is_raw(page) else _chunk(page)
 
     def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
-        axes = _stack_axes(self._levels[level])
-        parts = []
-        for channel in range(axes.get("C", 1)):
-            position = {"C": channel, "Z": plane.z, "T": plane.t}
-            index = (
-                np.ravel_multi_index([position[a] for a in axes], list(axes.values()))
-                if axes
-                else 0
-            )
-            page = self._pages[level][index]
-            parts += [
-                self._decode(page, sample, column, row) for sample in range(page.keyframe.shaped[0])
-            ]
+        numbers = range(-(-3 // self.channels_together))
+        parts = [self._part(level, plane, column, row, number, 255) for number in numbers]
         return (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2))[..., :3]
+
+    def part(self, level: int, plane: Plane, column: int, row: int, number: int) -> NDArray:
+        return self._part(level, plane, column, row, number, 0)
+
+    def _part(
+        self, level: int, plane: Plane, column: int, row: int, number: int, blank: int
+    ) -> NDArray:
+        """Scanners leave out the tiles of bare glass, which are filled with `blank`."""
+        axes = _stack_axes(self._levels[level])
+        channel, sample = divmod(number, self._levels[level].keyframe.shaped[0])
+        position = {"C": channel, "Z": plane.z, "T": plane.t}
+        index = (
+            np.ravel_multi_index([position[a] for a in axes], list(axes.values())) if axes else 0
+        )
+        return self._decode(self._pages[level][index], sample, column, row, blank)
 
     def _read(self, page: Any, offset: int, count: int) -> bytes:
         with self._lock:
@@ -147,18 +166,20 @@ class TiffReader:
             raise ValueError("it is cut short")
         return data
 
-    def _decode(self, page: Any, sample: int, column: int, row: int) -> Rgb:
+    def _decode(self, page: Any, sample: int, column: int, row: int, blank: int) -> NDArray:
         key = page.keyframe
         _, _, height, width, samples = key.shaped
         if _is_raw(key):
             top = row * _RAW_STRIP_ROWS
-            start = page.dataoffsets[0] + (sample * height + top) * width * samples
-            data = self._read(page, start, min(_RAW_STRIP_ROWS, height - top) * width * samples)
-            return np.frombuffer(data, np.uint8).reshape(-1, width, samples)
+            row_bytes = width * samples * key.dtype.itemsize
+            start = page.dataoffsets[0] + (sample * height + top) * row_bytes
+            data = self._read(page, start, min(_RAW_STRIP_ROWS, height - top) * row_bytes)
+            stored = np.frombuffer(data, key.dtype.newbyteorder(page.parent.byteorder))
+            return stored.reshape(-1, width, samples)
         chunk_width, chunk_height = _chunk(key)
         index = (sample * -(-height // chunk_height) + row) * -(-width // chunk_width) + column
-        if not (count := page.databytecounts[index]):  # scanners leave out tiles of bare glass
-            return np.full((chunk_height, chunk_width, samples), 255, np.uint8)
+        if not (count := page.databytecounts[index]):
+            return np.full((chunk_height, chunk_width, samples), blank, key.dtype)
         data = self._read(page, page.dataoffsets[index], count)
         pixels, _, _ = key.decode(
             data, index, jpegtables=page.jpegtables, jpegheader=key.jpegheader

@@ -1,7 +1,7 @@
-"""Find the tissue on a brightfield slide.
+"""Find the tissue on a slide.
 
-Tissue is told by hue, not darkness: fat is barely darker than glass but is pinker, while dust,
-shadows and the coverslip's edge are dark but grey.
+In brightfield it is told by hue, not darkness: fat is barely darker than glass but is pinker,
+while dust, shadows and the coverslip's edge are dark but grey.
 """
 
 import cv2
@@ -20,12 +20,18 @@ _PEN_WIDTH_UM = 60  # a stroke is wider; blood vessels and pigment mostly are no
 _PEN_HALO_UM = 30
 _BRIDGED_GAP_UM = 70
 _RIM_UM = 8
+_FAINT_GLOW, _BETWEEN_NUCLEI_UM = 0.04, 25
 _SPECK_UM2, _FAINT_PIECE_UM2, _HOLE_UM2 = 2_500, 100_000, 40_000
 
 
 def find_tissue(overview: Overview, width_px: int, height_px: int) -> BaseGeometry:
     """Return the tissue's outline in QuPath's pixels, which is empty if there is none."""
-    mask = tissue_mask(overview)
+    return outline_of(tissue_mask(overview), overview.step_px, width_px, height_px)
+
+
+def outline_of(
+    mask: Mask, step_px: tuple[float, float], width_px: int, height_px: int
+) -> BaseGeometry:
     # Contours run through pixel centres, so the mask is extended to reach the image's edge.
     padded = np.pad(mask, 3, mode="edge").astype(np.uint8)
     contours, links = cv2.findContours(padded, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
@@ -39,7 +45,7 @@ def find_tissue(overview: Overview, width_px: int, height_px: int) -> BaseGeomet
         for outer, *holes in pieces.values()
     ]
     outline = shapely.union_all(filled).simplify(0.8)
-    outline = repaired(shapely.transform(outline, lambda xy: xy * overview.step_px))
+    outline = repaired(shapely.transform(outline, lambda xy: xy * step_px))
     clipped = shapely.intersection(outline, shapely.box(0, 0, width_px, height_px), grid_size=1)
     return shapely.MultiPolygon(
         [part for part in shapely.get_parts(clipped) if part.area > GRID_PX]
@@ -69,13 +75,22 @@ def tissue_mask(overview: Overview) -> Mask:
     kept = (areas >= area_px(_FAINT_PIECE_UM2)) | ((areas >= speck) & (clear > 0.02 * areas))
     kept[0] = False
     mask = _dilate(kept[np.asarray(labels, np.int32)], px(_RIM_UM))
+    return _filled(mask, overview.sample_um) & ~pen
 
+
+def glowing_mask(shares: NDArray[np.float32], sample_um: float) -> Mask:
+    """Keep all that lies near any nuclear signal, since the stroma between nuclei may be dark."""
+    mask = _dilate(shares > _FAINT_GLOW, _BETWEEN_NUCLEI_UM / sample_um)
+    return _filled(_close(mask, _BRIDGED_GAP_UM / 2 / sample_um), sample_um)
+
+
+def _filled(mask: Mask, sample_um: float) -> Mask:
     # The frame joins the glass around the tissue into one piece, which is no hole.
     glass = np.pad(~mask, 1, constant_values=True).astype(np.uint8)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(glass, connectivity=4)
-    small = stats[:, cv2.CC_STAT_AREA] < area_px(_HOLE_UM2)
+    small = stats[:, cv2.CC_STAT_AREA] < _HOLE_UM2 / sample_um**2
     small[labels[0, 0]] = False
-    return (mask | small[np.asarray(labels[1:-1, 1:-1], np.int32)]) & ~pen
+    return mask | small[np.asarray(labels[1:-1, 1:-1], np.int32)]
 
 
 def _pen_marks(red: NDArray, green: NDArray, blue: NDArray, radius_px: float) -> Mask:

@@ -102,8 +102,14 @@ def show_evaluate(result: EvaluateResult) -> None:
             [name, c["labels"], *(_score(c[key]) for key in ("f1", "ppv", "npv"))]
             for name, c in model["classes"].items()
         ]
-        table(["Class", "Labels", "F1", "PPV", "NPV"], rows)
-        headline = [("Mean class F1", model["mean_class_f1"], model["mean_class_f1_interval"])]
+        headline = []
+        if figures["labels"]:
+            table(["Class", "Labels", "F1", "PPV", "NPV"], rows)
+            headline.append(
+                ("Mean class F1", model["mean_class_f1"], model["mean_class_f1_interval"])
+            )
+        if bins := model["count_bins"]:
+            headline.append(("Linear kappa of counts", bins["kappa"], bins["kappa_interval"]))
         if model["detection"]:
             headline.append(
                 ("Detection F1", model["detection"]["f1"], model["detection"]["f1_interval"])
@@ -115,6 +121,17 @@ def show_evaluate(result: EvaluateResult) -> None:
                 f"{name} {_score(value) or 'n/a'}"
                 + (f" (95% interval {low:.3f} to {high:.3f})" if _score(low) else "")
             )
+        if empty := model["empty_regions"]:
+            say(
+                f"{empty['left_empty']:,} of {empty['regions']:,} empty region(s) were left "
+                f"empty: {empty['per_mm2']:.1f} false cells per mm²"
+            )
+        for key, strata in model["strata"].items():
+            if _score((f1 := strata["detection_f1"])["mean"]):
+                say(
+                    f"Detection F1 by {key}: mean {f1['mean']:.3f}, SD {f1['sd']:.3f}, range "
+                    f"{f1['range']:.3f}"
+                )
         say()
     say(f"Wrote {result.page} and {result.json}.")
 

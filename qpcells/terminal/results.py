@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from qpcells.core.classes import UNCLASSIFIED
 from qpcells.terminal.output import DRY_RUN, RELOAD, REOPEN, say, table
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def show_info_json(result: ProjectInfo) -> None:
 def show_infer(result: InferResult) -> None:
     if not result.images:
         return
-    classes = {name: 0 for plan in result.plans for name in plan.model.card.classes}
+    classes = {name: 0 for plan in result.plans for name in plan.colours or [""]}
     totals = Counter(classes)
     for image in result.images:
         totals.update(image.counts)
@@ -82,13 +83,28 @@ def show_infer(result: InferResult) -> None:
             ]
             for i in result.images
         ]
-        table(["Image", "mm²", "Cells", *(name.rpartition(": ")[2] for name in classes)], rows)
+        table(
+            [
+                "Image",
+                "mm²",
+                "Cells",
+                *(name.rpartition(": ")[2] or UNCLASSIFIED for name in classes),
+            ],
+            rows,
+        )
         say()
     table(
         ["Class", "Cells", "Share"],
-        [*([name, n, f"{n / (found or 1):.1%}"] for name, n in totals.items()), ["All", found, ""]],
+        [
+            *([name or UNCLASSIFIED, n, f"{n / (found or 1):.1%}"] for name, n in totals.items()),
+            ["All", found, ""],
+        ],
     )
     say()
+    for image in result.images:
+        if image.positive_share is not None:
+            h_score = "" if image.h_score is None else f", H-score {image.h_score:.0f}"
+            say(f"{image.name}: {image.positive_share:.1%} positive{h_score}")
     area = sum(image.area_mm2 for image in result.images)
     say(
         f"Wrote {found:,} cells from {area:.3g} mm² of {len(result.images)} image(s) in "
@@ -206,7 +222,9 @@ def show_models(models: list[Model]) -> None:
             ]
             for c in card.classes
         ]
-        table(["Validation F1", *scored], by_class)
+        if scored:
+            table(["Validation F1", *scored], by_class)
+            say()
 
 
 def show_models_json(models: list[Model]) -> None:
@@ -222,6 +240,9 @@ def show_findings(findings: list[Finding]) -> None:
 
 def show_demo(result: DemoResult) -> None:
     show_infer(result.inference)
-    say("The slide is synthetic, so these counts say nothing about accuracy.")
+    say(
+        "The H&E slide is synthetic and the IHC picture's scale is assumed, so these counts say "
+        "nothing about accuracy."
+    )
     say(f"Project  {result.project}")
-    say(f"Picture  {result.overlay}")
+    say(f"Pictures {result.overlay} and {result.ihc_overlay.name}")

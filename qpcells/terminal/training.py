@@ -38,7 +38,9 @@ class TerminalTraining(Bar, TrainProgress):
             f"Plan     {setup.recipe} at {setup.pixel_size_um} µm/px from {start}, {limit}, on "
             f"{plan.device}"
         )
-        if setup.start and setup.start.finds_cells and outlined < counts.total():
+        if counted := sum(surveyed.counted for surveyed in plan.images):
+            say(f"         {counted:,} cells were only counted, so a model places them.")
+        if setup.start and setup.recipe == "compact" and outlined + counted < counts.total():
             say(f"         Clicked nuclei borrow their outlines from {start}.")
         for split in plan.splits:
             sides = {"train": split.training, "validate": split.validation, "test": split.test}

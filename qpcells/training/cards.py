@@ -1,16 +1,22 @@
 """The card of a model that `train` made. It names no patient and no path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qpcells.core.objects import Colour
+from qpcells.datasets.labelled import ORIGIN_KEY
 from qpcells.models import imagenet
 from qpcells.models.store import ModelCard
 from qpcells.training.loop import History
-from qpcells.training.planning import Split, patients_of, total
+from qpcells.training.planning import Split, Surveyed, patients_of, total
 from qpcells.training.recipes import Prepared, Setup
 
 _OWN_DATA = "as set by its owner"
+
+
+def _credit(images: Sequence[Surveyed]) -> str:
+    origins = sorted({origin for s in images if (origin := s.image.metadata.get(ORIGIN_KEY))})
+    return "given to qpcells train" + "".join(f"; model-labelled, by {o}" for o in origins)
 
 
 def make_card(
@@ -27,7 +33,7 @@ def make_card(
     data = [
         {
             "dataset": source,
-            "credit": "given to qpcells train",
+            "credit": _credit([s for s in images if s.source == source]),
             "licence": _OWN_DATA,
             "training_nuclei": total([s for s in split.training if s.source == source]).total(),
             "validation_nuclei": total([s for s in split.validation if s.source == source]).total(),
@@ -35,10 +41,7 @@ def make_card(
         for source in dict.fromkeys(surveyed.source for surveyed in images)
     ]
     if start:
-        data += [
-            {**earlier, "dataset": f"{earlier['dataset']}, through {start.name}"}
-            for earlier in start.training_data
-        ]
+        data += start.inherited_data()
     elif setup.imagenet:
         data.append(
             {
@@ -47,6 +50,8 @@ def make_card(
                 "licence": "weights Apache-2.0",
             }
         )
+    data += [row for helper in prepared.helpers for row in helper.card.inherited_data()]
+    licences = [model.card.licence for model in (setup.start, *prepared.helpers) if model]
     training: dict[str, Any] = {
         "started_from": start.name if start else "ImageNet" if setup.imagenet else "scratch",
         "patients": {
@@ -54,6 +59,7 @@ def make_card(
             "validation": len(patients_of(split.validation)),
         },
         "labels": dict(total(split.training)),
+        "counted_cells": sum(surveyed.counted for surveyed in split.training),
         **prepared.settings,
         "steps": history.step,
         "best_step": history.best_step,
@@ -87,9 +93,10 @@ def make_card(
         classes={label: list(colour) for label, colour in colours.items()},
         network=prepared.network,
         tissue=f"{tissue} in {len(patients_of(split.training))} patient(s)",
-        licence=start.licence if start else "that of its training data",
+        licence=licences[0] if licences else "that of its training data",
         thresholds=history.best["thresholds"],
         training_data=data,
         training=training,
         validation=figures,
+        finds=setup.finds,
     )

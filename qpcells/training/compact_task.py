@@ -8,29 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from qpcells.core.regions import SAME_NUCLEUS_UM
+from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.evaluation.matching import match_points
-from qpcells.models.compact.layout import CLASS_LOGITS, RAYS
-from qpcells.models.compact.network import CompactNetwork, normalise
+from qpcells.models.compact.layout import CLASS_LOGITS
+from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import Targets, compact_losses
 from qpcells.models.devices import Device
+from qpcells.models.finding import find_nuclei, normalise
 from qpcells.models.store import Model
-from qpcells.training.fields import STORED_RAYS, Field
+from qpcells.training.counts import place_count
+from qpcells.training.fields import Field, rays_of
 from qpcells.training.loop import Validation
-from qpcells.training.optimiser import make_optimisers
+from qpcells.training.optimiser import Schedule, make_optimisers
 from qpcells.training.sampling import Sampler
-from qpcells.training.validation import THRESHOLDS, Validator, find_nuclei
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """A short warm-up, a plateau, then a straight fall to zero."""
-
-    crops_per_step: int = 16
-    rate: float = 0.01
-    weight_decay: float = 0.03
-    falling_share: float = 0.7
-    warm_up_steps: int = 100
+from qpcells.training.validation import THRESHOLDS, Validator
 
 
 def balance(class_counts: Tensor) -> Tensor:
@@ -77,13 +68,7 @@ class CompactTask:
     def set_rates(
         self, optimisers: Sequence[torch.optim.Optimizer], step: int, progress: float
     ) -> None:
-        factor = min(
-            (step + 1) / self.schedule.warm_up_steps,
-            1,
-            (1 - progress) / self.schedule.falling_share,
-        )
-        for optimiser in optimisers:
-            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * factor
+        self.schedule.apply(optimisers, step, progress)
 
     def validate(self, device: Device) -> Validation:
         assert isinstance(self.network, CompactNetwork)
@@ -107,6 +92,8 @@ class Start:
 
         Without those, training on clicks would let the outlines decay.
         """
+        if field.count is not None:
+            return place_count(field, self._folded, self._device)
         nuclei = find_nuclei(self._folded, field.rgb, min(THRESHOLDS), self._device)
         centres = nuclei.outline_px.mean(axis=1)
         match = match_points(field.xy_px, centres, SAME_NUCLEUS_UM / self.model.card.pixel_size_um)
@@ -117,13 +104,9 @@ class Start:
             nuclei.class_probabilities[named.prediction_index],
         )
         clicks = match.where(np.isnan(field.rays_px[match.label_index, 0]))
-        lengths = np.linalg.norm(nuclei.outline_px - centres[:, None], axis=2)[
-            clicks.prediction_index
-        ]
         xy, rays = field.xy_px.copy(), field.rays_px.copy()
         xy[clicks.label_index] = centres[clicks.prediction_index]
-        finer = lengths.repeat(STORED_RAYS // RAYS, axis=1)
-        rays[clicks.label_index] = (finer + np.roll(finer, -1, axis=1)) / 2
+        rays[clicks.label_index] = rays_of(nuclei.outline_px[clicks.prediction_index])
         return replace(field, xy_px=xy, rays_px=rays)
 
     def renamed(self, classes: Sequence[str]) -> NDArray[np.intp]:

@@ -12,26 +12,25 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from qpcells.core.compiled import compiled
 from qpcells.core.errors import QpcellsError
+from qpcells.core.raster import STORED_RAYS, cast_rays
 from qpcells.datasets.labelled import LabelledImage
 from qpcells.datasets.vocabulary import Meanings
-
-STORED_RAYS = 64
-"""More than the network predicts, so that a rotated outline can be resampled."""
+from qpcells.models.compact.layout import RAYS
 
 _CACHED_FIELDS = 48
 
 
 @dataclass(frozen=True)
 class Field:
-    """`rays_px` is NaN for a nucleus with no outline. `known` is as in `Labels`."""
+    """`rays_px` is NaN for a nucleus with no outline. `known` and `count` are as in `Labels`."""
 
     rgb: NDArray[np.uint8]
     xy_px: NDArray[np.float32]
     rays_px: NDArray[np.float32]
     allowed_classes: NDArray[np.bool_]
     known: NDArray[np.bool_] | None = None
+    count: int | None = None
 
     @property
     def classes(self) -> NDArray[np.intp]:
@@ -55,14 +54,7 @@ def load_field(
     if scale != 1:
         method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
         rgb = np.asarray(cv2.resize(rgb, None, fx=scale, fy=scale, interpolation=method), np.uint8)
-    known = labels.known
-    if known is not None:
-        known = (
-            cv2.resize(
-                known.astype(np.uint8), rgb.shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT
-            )
-            > 0
-        )
+    known = None if labels.known is None else resized_mask(labels.known, rgb.shape)
     rays = np.full((len(labels.names), STORED_RAYS), np.nan)
     if labels.instances is not None:
         cast = cast_rays(labels.instances, labels.xy_px)
@@ -75,7 +67,21 @@ def load_field(
         rays_px=rays.astype(np.float32),
         allowed_classes=np.array(allowed, bool).reshape(-1, len(classes)),
         known=known,
+        count=labels.count,
     )
+
+
+def resized_mask(mask: NDArray[np.bool_], shape: Sequence[int]) -> NDArray[np.bool_]:
+    return (
+        cv2.resize(mask.astype(np.uint8), shape[1::-1], interpolation=cv2.INTER_NEAREST_EXACT) > 0
+    )
+
+
+def rays_of(outlines_px: NDArray[np.float64]) -> NDArray[np.float32]:
+    """Turn a network's (N, RAYS, 2) outlines into stored rays from their mean vertex."""
+    lengths = np.linalg.norm(outlines_px - outlines_px.mean(axis=1, keepdims=True), axis=2)
+    finer = lengths.repeat(STORED_RAYS // RAYS, axis=1)
+    return ((finer + np.roll(finer, -1, axis=1)) / 2).astype(np.float32)
 
 
 class FieldStore:
@@ -102,22 +108,3 @@ class FieldStore:
 
     def __iter__(self) -> Iterator[Field]:
         return map(self._load, range(len(self)))
-
-
-@compiled
-def cast_rays(instances: NDArray[np.int32], xy_px: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Measure from each centre to its instance's edge, stepping over small gaps."""
-    step_px, gap_px = 0.25, 4.0
-    height, width = instances.shape
-    rays = np.zeros((len(xy_px), STORED_RAYS))
-    for ray in range(STORED_RAYS):
-        angle = 2 * np.pi * ray / STORED_RAYS
-        dx, dy = np.cos(angle), np.sin(angle)
-        for nucleus in range(len(xy_px)):
-            distance = step_px / 2
-            while distance < rays[nucleus, ray] + gap_px:
-                x, y = xy_px[nucleus, 0] + distance * dx, xy_px[nucleus, 1] + distance * dy
-                if 0 <= x < width and 0 <= y < height and instances[int(y), int(x)] == nucleus + 1:
-                    rays[nucleus, ray] = distance + step_px / 2
-                distance += step_px
-    return rays

@@ -1,35 +1,23 @@
 """Train the shipped `he-nuclei`: `python -m qpcells.training.he_nuclei DATA`."""
 
-import copy
-import logging
-import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import mean
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 
-from qpcells.core.files import scratch_file
-from qpcells.datasets.folder import read_folder
-from qpcells.datasets.labelled import TRAIN, LabelledImage
-from qpcells.models.compact.layout import LOG_RAYS
-from qpcells.models.compact.network import WIDTHS, CompactNetwork
-from qpcells.models.devices import Device, choose_device
-from qpcells.models.store import SHIPPED_FOLDER, ModelCard, save_model
-from qpcells.training.compact_task import CompactTask, Schedule
-from qpcells.training.fields import FieldStore, load_field
-from qpcells.training.loop import Budget, History, Validation, fit
-from qpcells.training.sampling import Sampler, Style
-from qpcells.training.splits import first_patients
+from qpcells.models.compact.network import CompactNetwork
+from qpcells.models.store import SHIPPED_FOLDER
+from qpcells.training import shipping
+from qpcells.training.fields import Field, load_field
+from qpcells.training.optimiser import Schedule
+from qpcells.training.rendering import pieces
+from qpcells.training.sampling import Style
+from qpcells.training.shipping import PIXEL_SIZE_UM, Images, Source
 from qpcells.training.validation import Validator
 
-PIXEL_SIZE_UM = 0.5
 VALIDATION_SHARE = 0.07
-OUTLINE_SCALES = tuple(percent / 100 for percent in range(98, 109))
 
 CLASSES = {
     "Epithelial": [230, 60, 40],
@@ -57,16 +45,6 @@ MEANINGS: Mapping[str, Sequence[str]] = {
 """The classes that each of the datasets' labels allows. Any other label allows all."""
 
 
-@dataclass(frozen=True)
-class Source:
-    """A dataset and its share of the crops. One with no share only validates."""
-
-    share: float
-    credit: str
-    licence: str
-    own_meanings: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0"
 SOURCES = {
     "lizard": Source(0.30, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
@@ -85,118 +63,59 @@ SOURCES = {
 }
 
 
-Images = dict[str, list[LabelledImage]]
-
-
-def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:
-    """Count the nuclei of each patient."""
-    nuclei: Counter[str] = Counter()
-    for image in images:
-        nuclei[image.patient] += len(image.labels().names)
-    return nuclei
+def meanings(dataset: str) -> Mapping[str, Sequence[str]]:
+    return {**MEANINGS, **SOURCES[dataset].own_meanings}
 
 
 def split_images(data: Path) -> tuple[Images, Images]:
-    """Divide the `train` splits by patient into training and validation."""
-    images = {name: [i for i in read_folder(data / name) if i.split == TRAIN] for name in SOURCES}
-    held_out = set().union(
-        *(first_patients(nuclei_of(i), VALIDATION_SHARE) for i in images.values())
-    )
-    training: Images = {name: [] for name in SOURCES}
-    validation: Images = {name: [] for name in SOURCES}
-    for name, source in SOURCES.items():
-        for image in images[name]:
-            side = training if source.share and image.patient not in held_out else validation
-            side[name].append(image)
-    return training, validation
+    images = {name: shipping.train_split(data / name) for name in SOURCES}
+    return shipping.hold_out(images, SOURCES, VALIDATION_SHARE)
 
 
-def calibrated(
-    network: CompactNetwork, validator: Validator, device: Device
-) -> tuple[CompactNetwork, float, Validation]:
-    """Scale all outlines for the best validation PQ: as trained, they come out a little small."""
-    trials = []
-    for scale in OUTLINE_SCALES:
-        scaled = copy.deepcopy(network)
-        assert scaled.head.bias is not None
-        scaled.head.bias.data[LOG_RAYS] += math.log(scale)
-        trials.append((scaled, scale, validator(scaled, device)))
-    return max(trials, key=lambda t: mean(f["PQ"] for f in t[2].figures.values() if "PQ" in f))
+def _fields(training: Images, name: str) -> Iterator[Field]:
+    return (load_field(i, PIXEL_SIZE_UM, list(CLASSES), meanings(name)) for i in training[name])
 
 
-def _report(_: float, history: History) -> None:
-    if history.losses and history.losses[-1][0] == history.step:
-        logging.info("Step %d: loss %.3f", *history.losses[-1])
+def sections(data: Path, names: Iterable[str], repeats: int) -> dict[str, list[Field]]:
+    """Return fields of the `train` splits in pieces, for other models to restain."""
+    training, validation = split_images(data)
+    training = {name: images or validation[name] for name, images in training.items()}
+    return {
+        n: [piece for f in _fields(training, n) for piece in pieces(f)] * repeats for n in names
+    }
+
+
+def rendered_rows(names: Iterable[str], look: str) -> list[dict[str, Any]]:
+    """Return a card's rows for datasets that were restained."""
+    return shipping.data_rows({f"{n}, rendered as {look}": SOURCES[n] for n in names}, {}, {})
 
 
 def main(
     data: Annotated[Path, typer.Argument(help="The folder that holds the H&E datasets.")],
     out: Path = SHIPPED_FOLDER / "he-nuclei.safetensors",
-    checkpoint: Path = Path("he-nuclei.checkpoint"),
+    work: Path = Path("checkpoints"),
     steps: int = 50_000,
     device: str = "auto",
 ) -> None:
     """Train he-nuclei from scratch, or go on from the checkpoint."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     torch.manual_seed(0)
     training, validation = split_images(data)
-    network, schedule, style, classes = (
-        CompactNetwork(len(CLASSES)),
-        Schedule(),
-        Style(),
-        list(CLASSES),
-    )
-    meanings = {name: {**MEANINGS, **source.own_meanings} for name, source in SOURCES.items()}
     validator = Validator(
-        {n: (validation[n], meanings[n]) for n in SOURCES}, classes, PIXEL_SIZE_UM
+        {name: (images, meanings(name)) for name, images in validation.items()},
+        list(CLASSES),
+        PIXEL_SIZE_UM,
     )
-    with scratch_file(checkpoint.absolute().parent) as file:
-        store = FieldStore(file)
-        shares = [
-            (
-                SOURCES[name].share,
-                [
-                    store.append(load_field(i, PIXEL_SIZE_UM, classes, meanings[name]))
-                    for i in images
-                ],
-            )
-            for name, images in training.items()
-            if images
-        ]
-        task = CompactTask(network, Sampler(store, style, shares), validator, schedule)
-        history = fit(task, Budget(steps), choose_device(device), checkpoint, "he-nuclei", _report)
-    network, scale, scores = calibrated(network, validator, choose_device(device))
-    card = ModelCard(
-        name="he-nuclei",
-        recipe="compact",
-        stain="he",
-        pixel_size_um=PIXEL_SIZE_UM,
+    run = shipping.Training(
+        "he-nuclei", CompactNetwork(len(CLASSES)), validator, Style(), work, device
+    )
+    run.stage([(s.share, _fields(training, n)) for n, s in SOURCES.items()], steps, Schedule())
+    run.ship(
+        out,
+        shipping.data_rows(SOURCES, training, validation),
+        calibrate=True,
         classes=CLASSES,
-        network={"widths": WIDTHS},
         tissue="human colon above all, also breast and other organs; immune subtypes in colon only",
-        licence="non-commercial research only (CC BY-NC-SA 4.0), as its training data demands",
-        thresholds=scores.thresholds,
-        training_data=[
-            {
-                "dataset": name,
-                "credit": source.credit,
-                "licence": source.licence,
-                "training_nuclei": nuclei_of(training[name]).total(),
-                "validation_nuclei": nuclei_of(validation[name]).total(),
-            }
-            for name, source in SOURCES.items()
-        ],
-        training={
-            "steps": history.step,
-            "outline_scale": scale,
-            **asdict(schedule),
-            **style._asdict(),
-            "losses": history.losses,
-        },
-        validation=scores.figures,
     )
-    save_model(out, card, network)
-    logging.info("Wrote %s, with outlines scaled by %s: %s", out, scale, scores)
 
 
 if __name__ == "__main__":

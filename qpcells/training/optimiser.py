@@ -1,6 +1,7 @@
 """Muon for the hidden convolutions and AdamW for the rest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -53,3 +54,21 @@ def make_optimisers(
         ConvolutionMuon(hidden, rate, weight_decay, dtype),
         torch.optim.AdamW(rest, rate / 4, betas=(0.9, 0.99), weight_decay=0.01, fused=True),
     ]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A short warm-up, a plateau, then a straight fall to zero."""
+
+    crops_per_step: int = 16
+    rate: float = 0.01
+    weight_decay: float = 0.03
+    falling_share: float = 0.7
+    warm_up_steps: int = 100
+
+    def apply(
+        self, optimisers: Sequence[torch.optim.Optimizer], step: int, progress: float
+    ) -> None:
+        factor = min((step + 1) / self.warm_up_steps, 1, (1 - progress) / self.falling_share)
+        for optimiser in optimisers:
+            optimiser.param_groups[0]["lr"] = optimiser.defaults["lr"] * factor

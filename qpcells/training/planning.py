@@ -4,12 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageType
 from qpcells.datasets.labelled import VALIDATION, LabelledImage
 from qpcells.datasets.vocabulary import Meanings, own_classes
+from qpcells.markers.ihc import Marker, marker_of
 from qpcells.slides.overview import Overview
 from qpcells.training.splits import validation_patients
 
@@ -29,21 +28,19 @@ class Surveyed:
     outlined: int
     complete: bool
     """Whether it has an area in which every nucleus is labelled."""
+    counted: int = 0
+    """Cells whose number is known, but not their places. They are labels of unknown class."""
 
     @classmethod
     def of(cls, image: LabelledImage, source: str) -> "Surveyed":
         labels = image.labels()
-        outlined = (
-            0
-            if labels.instances is None
-            else np.count_nonzero(np.bincount(labels.instances.ravel())[1:])
-        )
         return cls(
             image,
             source,
-            Counter(labels.names),
-            int(outlined),
+            Counter([""] * labels.count if labels.count else labels.names),
+            labels.outlined,
             labels.known is None or bool(labels.known.any()),
+            labels.count or 0,
         )
 
 
@@ -87,6 +84,21 @@ def choose_classes(
     return classes, meanings
 
 
+def _judged(image: LabelledImage) -> ImageType | None:
+    """Fluorescence arrives as a grey picture, and DAB often goes by its marker's name."""
+    rgb = image.rgb()
+    if (rgb == rgb[..., :1]).all():
+        return ImageType.FLUORESCENCE
+    judged = Overview(rgb, (1, 1), image.pixel_size_um).judge_type()
+    if judged is ImageType.FLUORESCENCE:
+        raise QpcellsError(f"{image.id} is fluorescence in colour. Save its nuclear channel alone.")
+    return judged or (ImageType.IHC if marker_in(image) else None)
+
+
+def marker_in(image: LabelledImage) -> Marker | None:
+    return marker_of(None, image.metadata, image.metadata.get("image", ""))
+
+
 def choose_stain(sources: Mapping[str, Sequence[Surveyed]], given: ImageType | None) -> ImageType:
     """Take each image's stated stain; judge a source that states none by its colours."""
     seen: dict[ImageType, str] = {}
@@ -94,9 +106,7 @@ def choose_stain(sources: Mapping[str, Sequence[Surveyed]], given: ImageType | N
         stated = {s.image.metadata.get("stain", "").lower().replace("&", "") for s in images}
         if not (stains := [stain for stain in ImageType if stain in stated]):
             sample = images[:: max(len(images) // _JUDGED_IMAGES, 1)]
-            votes = Counter(
-                Overview(s.image.rgb(), (1, 1), s.image.pixel_size_um).judge_type() for s in sample
-            )
+            votes = Counter(_judged(surveyed.image) for surveyed in sample)
             stains = [stain for stain, count in votes.items() if stain and count > len(sample) / 3]
         seen |= dict.fromkeys(stains, source)
     if len(seen) > 1:
@@ -108,11 +118,6 @@ def choose_stain(sources: Mapping[str, Sequence[Surveyed]], given: ImageType | N
     if not (stain := given or next(iter(seen), None)):
         raise QpcellsError(
             "The colours do not show whether these images are H&E or IHC. Pass --type he or ihc."
-        )
-    if stain is ImageType.FLUORESCENCE:
-        raise QpcellsError(
-            "These images are fluorescence, which no recipe takes. Pass --type he or ihc if "
-            "they are not."
         )
     return stain
 

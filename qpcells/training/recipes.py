@@ -1,8 +1,8 @@
 """Turn a plan into a task for the loop, for each recipe."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,13 +15,17 @@ from qpcells.datasets.vocabulary import Meanings
 from qpcells.models.compact.network import WIDTHS, CompactNetwork
 from qpcells.models.devices import Device
 from qpcells.models.imagenet import imagenet_weights
+from qpcells.models.points import NETWORKS
 from qpcells.models.resnet import PatchResNet
-from qpcells.models.store import Model
-from qpcells.training.compact_task import CompactTask, Schedule, Start
+from qpcells.models.store import NUCLEI, Model, pairing_radius_um, shipped_model
+from qpcells.training.compact_task import CompactTask, Start
+from qpcells.training.counts import with_places
 from qpcells.training.fields import Field, FieldStore, load_field
 from qpcells.training.loop import Task, Validation
+from qpcells.training.optimiser import Schedule
 from qpcells.training.patch_task import PAPER_BATCH, PAPER_STEPS, Patches, PatchTask
 from qpcells.training.planning import Split, Surveyed
+from qpcells.training.point_task import SETTINGS, PointSampler, PointTask
 from qpcells.training.sampling import Sampler, Style
 from qpcells.training.validation import Validator
 
@@ -29,7 +33,7 @@ _FROM_SCRATCH = Schedule()
 _FINE_TUNING = Schedule(
     crops_per_step=8, rate=0.002, weight_decay=0.01, falling_share=0.9, warm_up_steps=30
 )
-_VALIDATION_PIXELS, _TEST_PIXELS = 8e6, 64e6
+_VALIDATION_PIXELS, _TEST_PIXELS, _POINT_VALIDATION_UM2 = 8e6, 64e6, 5e5
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,14 @@ class Setup:
     meanings: Meanings
     stain: ImageType
     pixel_size_um: float
+    finds: str = NUCLEI
+    settings: str = "fast"
 
-    def fields(self, images: Sequence[Surveyed]) -> Iterator[Field]:
+    @property
+    def radius_um(self) -> float:
+        return pairing_radius_um(self.finds)
+
+    def fields(self, images: Iterable[Surveyed]) -> Iterator[Field]:
         return (
             load_field(s.image, self.pixel_size_um, self.classes, self.meanings) for s in images
         )
@@ -59,6 +69,9 @@ class Prepared:
     """How the starting model does, with its classes renamed."""
     score: Callable[[Sequence[Surveyed], dict[str, float]], Validation]
     """Scores the trained network on other images, at given thresholds."""
+    validations: int = 8
+    helpers: Sequence[Model] = ()
+    """Other models that made some of its labels."""
 
 
 def _validator(setup: Setup, images: Sequence[Surveyed], most_pixels: float) -> Validator:
@@ -68,7 +81,12 @@ def _validator(setup: Setup, images: Sequence[Surveyed], most_pixels: float) -> 
         if pixels < most_pixels:
             chosen.append(image := images[row].image)
             pixels += image.rgb()[..., 0].size * (image.pixel_size_um / setup.pixel_size_um) ** 2
-    return Validator({"validation": (chosen, setup.meanings)}, setup.classes, setup.pixel_size_um)
+    return Validator(
+        {"validation": (chosen, setup.meanings)},
+        setup.classes,
+        setup.pixel_size_um,
+        setup.radius_um,
+    )
 
 
 def _compact(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
@@ -79,12 +97,16 @@ def _compact(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> P
             "Training from scratch needs regions in which every nucleus is outlined. Leave out "
             "--from scratch."
         )
+    if not start and any(surveyed.counted for surveyed in split.training):
+        raise QpcellsError(
+            "Counted regions need a model to place their cells. Leave out --from scratch."
+        )
     store, pixels = FieldStore(scratch), 0
     for field in setup.fields(split.training):
         store.append(start.study(field) if start else field)
         pixels += field.rgb[..., 0].size
     validator = _validator(setup, split.validation, _VALIDATION_PIXELS)
-    style = Style(128, gentle_share=0.7 if start else 0.4, negatives=setup.stain is ImageType.HE)
+    style = Style(128, gentle_share=0.7 if start else 0.4, stain=setup.stain)
     schedule = _FINE_TUNING if start else _FROM_SCRATCH
     network = start.adapted(setup.classes) if start else CompactNetwork(len(setup.classes))
     threshold = start.model.card.thresholds["detection"] if start else None
@@ -148,10 +170,52 @@ def _resnet(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Pr
     )
 
 
+def _points(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
+    if not any(surveyed.complete and surveyed.labels for surveyed in split.training):
+        raise QpcellsError(
+            f"The {setup.recipe} recipe needs regions in which every cell is clicked. Draw a "
+            "region "
+            "of class Training around them."
+        )
+    settings = SETTINGS[setup.settings][setup.recipe]
+    network = NETWORKS[setup.recipe](**settings.network)
+    if setup.start:
+        network.load_state_dict(setup.start.network().state_dict())
+    teacher = shipped_model(setup.stain, lymphocytes=True)
+
+    def sampler(images: Sequence[Surveyed]) -> PointSampler:
+        store, placed = (
+            FieldStore(scratch),
+            (replace(s, image=with_places(s.image, teacher, device)) for s in images),
+        )
+        for field in setup.fields(placed):
+            store.append(field)
+        kinds = [surveyed.image.metadata.get("kind", "") for surveyed in images]
+        return PointSampler(store, kinds, network, settings.crop_px)
+
+    validator = _validator(setup, split.validation, _POINT_VALIDATION_UM2 / setup.pixel_size_um**2)
+    task = PointTask(
+        network, sampler(split.training), sampler(split.validation), validator, settings
+    )
+    return Prepared(
+        task,
+        network=dict(settings.network),
+        settings={"settings": setup.settings, **asdict(settings)},
+        most_steps=settings.steps,
+        start=task.validate(device) if setup.start else None,
+        score=lambda images, at: _validator(setup, images, _TEST_PIXELS)(
+            network, device, [at["detection"]]
+        ),
+        validations=3,
+        helpers=[teacher] * any(surveyed.counted for surveyed in split.training),
+    )
+
+
 RECIPES: dict[str, Callable[[Setup, Split, Device, BinaryIO], Prepared]] = {
     "compact": _compact,
     "resnet18": _resnet,
     "resnet18-batchnorm": _resnet,
+    **dict.fromkeys(NETWORKS, _points),
 }
 
 

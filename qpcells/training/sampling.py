@@ -9,10 +9,12 @@ import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from qpcells.core.images import ImageType
+from qpcells.core.raster import STORED_RAYS
 from qpcells.models.compact.layout import RAY_DIRECTIONS, STRIDE_PX, TYPICAL_RADIUS_PX
 from qpcells.models.compact.targets import Targets, make_targets
-from qpcells.training.augment import rescan, restain
-from qpcells.training.fields import STORED_RAYS, Field, FieldStore
+from qpcells.training.augment import relight, rescan, restain
+from qpcells.training.fields import Field, FieldStore
 from qpcells.training.negatives import add_negatives
 
 _RARE_CLASS_SHARE = 0.05  # of nuclei with a single class
@@ -35,8 +37,7 @@ class Style(NamedTuple):
     crop_px: int = 160
     gentle_share: float = 0.4
     """Colour tells eosinophils from neutrophils, so this share of crops nearly keeps its own."""
-    negatives: bool = True
-    """Rendered dust can be brown, so it must not be drawn on IHC."""
+    stain: ImageType = ImageType.HE
 
 
 class Sampler:
@@ -77,12 +78,14 @@ class Sampler:
         rgb, xy, rays, allowed, known = warp(
             field, centre, _random_transform(rng), self.style.crop_px
         )
-        if self.style.negatives:
-            radius = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX)
-            rgb, visible = add_negatives(rgb, xy, radius, rng)
-            xy, rays, allowed = xy[visible], rays[visible], allowed[visible]
+        radius, stain = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX), self.style.stain
+        rgb, visible = add_negatives(rgb, xy, radius, rng, stain)
         strength = 0.3 if rng.random() < self.style.gentle_share else 1.0
-        return Crop(rescan(restain(rgb, rng, strength), rng, strength), xy, rays, allowed, known)
+        if stain is ImageType.FLUORESCENCE:
+            rgb = relight(rgb, rng, strength)
+        else:
+            rgb = rescan(restain(rgb, rng, strength, stain), rng, strength)
+        return Crop(rgb, xy[visible], rays[visible], allowed[visible], known)
 
     def _place(self, rng: Generator) -> tuple[Field, NDArray[np.float64]]:
         if len(self._rare) and rng.random() < _RARE_CROP_SHARE:
@@ -104,33 +107,49 @@ class Sampler:
         return field, np.round(np.clip(centre, inset, size - inset))
 
 
+def turned(angle: float, rng: Generator) -> NDArray[np.float64]:
+    """Return a rotation that half the time also mirrors."""
+    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+    turn[:, 0] *= rng.choice([-1, 1])
+    return turn
+
+
 def _random_transform(rng: Generator) -> NDArray[np.float64]:
     # Some crops are only turned by right angles, since resampling softens the finest detail.
     exact = rng.random() < 0.25
     angle = rng.integers(4) * np.pi / 2 if exact else rng.uniform(0, 2 * np.pi)
-    turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-    turn[:, 0] *= rng.choice([-1, 1])
+    turn = turned(angle, rng)
     if exact:
         return turn.round()
     scale = np.exp(np.clip(rng.normal(0, 0.16), -0.4, 0.4))
     return np.asarray(scale * (np.eye(2) + rng.normal(0, 0.06, (2, 2))) @ turn)
 
 
-def warp(field: Field, centre: NDArray, transform: NDArray, size_px: int) -> Crop:
-    """Cut a square around `centre` through a 2x2 transform. White lies beyond the field."""
+def cut(
+    field: Field, centre: NDArray, transform: NDArray, size_px: int
+) -> tuple[NDArray[np.uint8], NDArray, NDArray[np.bool_]]:
+    """Cut a square around `centre` through a 2x2 transform. White lies beyond the field.
+
+    Returns its pixels, all the field's labels in its coordinates, and what is fully labelled.
+    """
     shift = size_px / 2 - transform @ centre
     # OpenCV puts a pixel's centre at whole numbers.
     matrix = np.column_stack([transform, shift + transform.sum(axis=1) / 2 - 0.5])
     rgb = cv2.warpAffine(
         field.rgb, matrix, (size_px, size_px), flags=cv2.INTER_CUBIC, borderValue=(255, 255, 255)
     )
-    known = np.ones((size_px // STRIDE_PX,) * 2, np.float32)
+    known = np.ones((size_px, size_px), bool)
     if field.known is not None:
         warped = cv2.warpAffine(
             field.known.view(np.uint8), matrix, (size_px, size_px), flags=cv2.INTER_NEAREST
         )
-        known[:] = warped[STRIDE_PX // 2 :: STRIDE_PX, STRIDE_PX // 2 :: STRIDE_PX]
-    xy = field.xy_px @ transform.T + shift
+        known[:] = warped
+    return np.asarray(rgb, np.uint8), field.xy_px @ transform.T + shift, known
+
+
+def warp(field: Field, centre: NDArray, transform: NDArray, size_px: int) -> Crop:
+    """Return a `cut` with the outlines turned to match."""
+    rgb, xy, known = cut(field, centre, transform, size_px)
     inside = (np.abs(xy - size_px / 2) < size_px / 2 + 6).all(axis=1)
 
     source = RAY_DIRECTIONS @ np.linalg.inv(transform).T
@@ -139,9 +158,9 @@ def warp(field: Field, centre: NDArray, transform: NDArray, size_px: int) -> Cro
     stored, part = field.rays_px[inside], position - below
     rays = stored[:, below % STORED_RAYS] * (1 - part) + stored[:, (below + 1) % STORED_RAYS] * part
     return Crop(
-        np.asarray(rgb, np.uint8),
+        rgb,
         xy[inside].astype(np.float32),
         (rays / np.linalg.norm(source, axis=1)).astype(np.float32),
         field.allowed_classes[inside],
-        known,
+        known[STRIDE_PX // 2 :: STRIDE_PX, STRIDE_PX // 2 :: STRIDE_PX].astype(np.float32),
     )

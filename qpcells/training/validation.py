@@ -1,40 +1,31 @@
-"""Score a compact network on whole fields, and choose its detection threshold."""
+"""Score a network that finds cells on whole fields, and choose its detection threshold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.core.pixels import Rgb
 from qpcells.core.raster import paint_labels
-from qpcells.core.regions import SAME_NUCLEUS_UM
 from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.datasets.vocabulary import Meanings
-from qpcells.evaluation.metrics import class_f1, detection_counts, mean_defined, panoptic_quality
+from qpcells.evaluation.metrics import (
+    class_f1,
+    detection_counts,
+    f1_score,
+    mean_defined,
+    panoptic_quality,
+)
 from qpcells.evaluation.scoring import Groups, Objects, count_region
 from qpcells.evaluation.summary import headline
-from qpcells.models.compact.decoding import Nuclei, decode
-from qpcells.models.compact.layout import ALIGN_PX, MARGIN_PX
-from qpcells.models.compact.network import CompactNetwork, normalise
 from qpcells.models.devices import Device
+from qpcells.models.finding import Finder, Nuclei, find_nuclei
 from qpcells.training.fields import load_field
 from qpcells.training.loop import Validation
 
-THRESHOLDS = tuple(round(0.15 + 0.05 * step, 2) for step in range(9))
-
-
-def find_nuclei(folded: CompactNetwork, rgb: Rgb, threshold: float, device: Device) -> Nuclei:
-    """Run a folded network on a whole picture. Outlines count from the picture's corner."""
-    pads = [(MARGIN_PX, MARGIN_PX + -side % ALIGN_PX) for side in rgb.shape[:2]]
-    padded = torch.from_numpy(np.pad(rgb, [*pads, (0, 0)], constant_values=255))
-    nuclei = decode(
-        folded.on_tiles(normalise(padded[None].to(device.where), device.dtype))[0], threshold
-    )
-    return replace(
-        nuclei, outline_px=nuclei.outline_px + nuclei.cell_px[:, None], cell_px=0 * nuclei.cell_px
-    )
+THRESHOLDS = tuple(round(0.15 + 0.05 * step, 2) for step in range(11))
 
 
 @dataclass(frozen=True)
@@ -42,6 +33,14 @@ class _Case:
     rgb: Rgb
     labels: Labels
     pixel_size_um: float
+
+
+def _best_case(count: int, found: int, groups: Groups) -> NDArray[np.int64]:
+    """Return a confusion matrix for a counted field, in which as many pair up as can."""
+    matrix = np.zeros((len(groups.names) + 2, len(groups.classes) + 1), np.int64)
+    pairs = min(count, found)
+    matrix[-2, 0], matrix[-2, -1], matrix[-1, 0] = pairs, count - pairs, found - pairs
+    return matrix
 
 
 class Validator:
@@ -52,8 +51,12 @@ class Validator:
         datasets: Mapping[str, tuple[Sequence[LabelledImage], Meanings]],
         classes: Sequence[str],
         pixel_size_um: float,
+        radius_um: float = SAME_NUCLEUS_UM,
+        pooled: bool = False,
     ) -> None:
-        self._pixel_size_um = pixel_size_um
+        """With `pooled`, each cell has the same say in the threshold; else each dataset has."""
+        self._pooled = pooled
+        self._pixel_size_um, self._radius_um = pixel_size_um, radius_um
         self._cases: dict[str, list[_Case]] = {}
         self._groups: dict[str, Groups] = {}
         for name, (images, meanings) in datasets.items():
@@ -71,7 +74,7 @@ class Validator:
 
     def __call__(
         self,
-        network: CompactNetwork,
+        network: Finder,
         device: Device,
         thresholds: Sequence[float] = THRESHOLDS,
         renamed: NDArray[np.intp] | None = None,
@@ -98,9 +101,13 @@ class Validator:
             t: [headline(m, self._groups[name]) for name, m in matrices[t].items()]
             for t in thresholds
         }
-        best = max(
-            thresholds, key=lambda t: np.nan_to_num(mean_defined([pair[0] for pair in scores[t]]))
-        )
+
+        def detection(threshold: float) -> float:
+            counts = np.array([detection_counts(m) for m in matrices[threshold].values()])
+            parts = [counts.sum(axis=0)] if self._pooled else counts
+            return float(np.nan_to_num(mean_defined([f1_score(*part) for part in parts])))
+
+        best = max(thresholds, key=detection)
         figures = {
             name: self._figures(name, matrices[best][name], found[name], best) for name in found
         }
@@ -127,10 +134,14 @@ class Validator:
             labels.is_known(labels.xy_px),
         )
         known = labels.is_known(xy_um / case.pixel_size_um)
+        if labels.count is not None:
+            inside = (xy_um >= 0) & (xy_um < np.array(case.rgb.shape[1::-1]) * self._pixel_size_um)
+            found = np.count_nonzero(known & inside.all(axis=1) & (nuclei.score >= threshold))
+            return _best_case(labels.count, int(found), groups)
         predicted = Objects(
             xy_um, classes if renamed is None else renamed[classes], known, scores=nuclei.score
         )
-        return count_region(true, predicted, groups, SAME_NUCLEUS_UM, threshold).by_distance
+        return count_region(true, predicted, groups, self._radius_um, threshold).by_distance
 
     def _figures(
         self, name: str, matrix: NDArray[np.int64], found: Sequence[Nuclei], threshold: float

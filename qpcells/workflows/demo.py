@@ -1,7 +1,11 @@
 """`qpcells demo`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image
 
 from qpcells.core.errors import PartlyFailedError, QpcellsError
 from qpcells.core.files import replacing
@@ -15,37 +19,80 @@ from qpcells.workflows.new import new
 
 SLIDE_NAME = "synthetic-he.tif"
 SIZE_PX, _PIXEL_UM = (2000, 1500), 0.5
-_OVERLAY_BOX = (560, 440, 640, 440)
+
+
+class _Sample(NamedTuple):
+    write: Callable[[Path], None]
+    type: str
+    overlay: str
+    box: tuple[int, int, int, int]
+    title: str
+
+
+def _write_he(path: Path) -> None:
+    write_pyramid(path, render_section(*SIZE_PX)[0], _PIXEL_UM)
+
+
+def _write_ihc(path: Path) -> None:
+    from skimage.data import immunohistochemistry  # it comes in the package, with no download
+
+    Image.fromarray(immunohistochemistry()).save(path, "PNG")
+
+
+_SAMPLES = {
+    SLIDE_NAME: _Sample(
+        _write_he, "he", "overlay.png", (560, 440, 640, 440), "Synthetic H&E slide"
+    ),
+    "scikit-image-ihc.png": _Sample(
+        _write_ihc,
+        "ihc",
+        "overlay-ihc.png",
+        (0, 0, 512, 512),
+        "Real IHC of colon, from scikit-image",
+    ),
+}
 
 
 @dataclass(frozen=True)
 class DemoResult:
     project: Path
     overlay: Path
+    ihc_overlay: Path
     inference: InferResult
 
 
 def demo(folder: PathLike = "qpcells-demo", *, progress: Progress | None = None) -> DemoResult:
-    """Render a synthetic H&E slide, make a project of it, find its cells, and draw them."""
+    """Make a project of a synthetic H&E slide and a real IHC picture, and draw the cells found."""
     path = project_file(folder)
-    slide_path = path.parent / SLIDE_NAME
-    if not path.exists():
-        with replacing(slide_path) as partial:
-            write_pyramid(partial, render_section(*SIZE_PX)[0], _PIXEL_UM)
-        new(path, slide_path, type="he")
-    project = Project(path)
-    if [image.name for image in project.images] != [SLIDE_NAME]:
+    present = {image.name for image in Project(path).images} if path.exists() else set()
+    if path.exists() and not (present and present <= set(_SAMPLES)):
         raise QpcellsError(
             f"{path} is a project of yours, not the demo's. Give the demo a folder of its own."
         )
+    for name, sample in _SAMPLES.items():
+        if name not in present:
+            with replacing(path.parent / name) as partial:
+                sample.write(partial)
+            new(path, path.parent / name, type=sample.type, pixel_size_um=_PIXEL_UM)
     try:
-        result, image = infer(path, progress=progress), project.images[0]
-    except PartlyFailedError as error:  # its one image is all there is
+        # The IHC picture's marker, FHL2, lies in the cytoplasm.
+        result = infer(path, marker="FHL2", compartment="cytoplasm", progress=progress)
+    except PartlyFailedError as error:
         raise QpcellsError(f"The demo stopped: {error}") from error
 
-    overlay = path.parent / "overlay.png"
-    with open_slide(image, project.finder().find) as slide, project.read(image) as data:
-        rgb = slide.read(slide.scale(_PIXEL_UM), Plane(), *_OVERLAY_BOX)
-        title = "Synthetic H&E slide, with the cells that qpcells found"
-        write_overlay(overlay, rgb, _OVERLAY_BOX[:2], data.batches(), project.classes(), title)
-    return DemoResult(path, overlay, result)
+    project = Project(path)
+    for image in project.images:
+        sample = _SAMPLES[image.name]
+        with open_slide(image, project.finder().find) as slide, project.read(image) as data:
+            rgb = slide.read(slide.scale(_PIXEL_UM), Plane(), *sample.box)
+            title = f"{sample.title}, with the cells that qpcells found"
+            write_overlay(
+                path.parent / sample.overlay,
+                rgb,
+                sample.box[:2],
+                data.batches(),
+                project.classes(),
+                title,
+            )
+    overlay, ihc_overlay = (path.parent / sample.overlay for sample in _SAMPLES.values())
+    return DemoResult(path, overlay, ihc_overlay, result)

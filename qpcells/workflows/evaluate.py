@@ -1,6 +1,6 @@
 """`qpcells evaluate`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,13 +12,21 @@ import orjson
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import write_whole
-from qpcells.core.regions import SAME_NUCLEUS_UM
 from qpcells.core.tables import column_name
-from qpcells.datasets.labelled import SPLITS, TEST, TRAIN, VALIDATION, LabelledImage, Labels
+from qpcells.datasets.labelled import (
+    ORIGIN_KEY,
+    REGION_KEY,
+    SPLITS,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    LabelledImage,
+    Labels,
+)
 from qpcells.datasets.vocabulary import meanings_of, read_class_map
-from qpcells.evaluation.scoring import Groups, Objects, count_region
+from qpcells.evaluation.scoring import Counts, Groups, Objects, count_region
 from qpcells.evaluation.summary import Figures, Region, compare_strata, summarise
-from qpcells.models.store import open_model
+from qpcells.models.store import NUCLEI, open_model, pairing_radius_um
 from qpcells.projects.project import PathLike, Project
 from qpcells.reports.pages import write_evaluation
 from qpcells.workflows.common import listed, log
@@ -26,7 +34,16 @@ from qpcells.workflows.predictions import ModelPredictions, StoredPredictions
 from qpcells.workflows.sources import NO_LABELS, ProjectLabels, is_project, labelled_images
 
 FORMAT_VERSION = 1
-_USUAL_STRATA = ("site", "organ", "laboratory", "stain", "marker", "kind")
+_USUAL_STRATA = (
+    "site",
+    "organ",
+    "laboratory",
+    "stain",
+    "stain (image)",
+    "marker",
+    "kind",
+    "artefact",
+)
 
 
 class Predictions(Protocol):
@@ -55,7 +72,7 @@ def evaluate(
     split: str | None = None,
     by: str | Iterable[str] | None = None,
     class_map: PathLike | None = None,
-    radius_um: float = SAME_NUCLEUS_UM,
+    radius_um: float | None = None,
     at_labels: bool = False,
     balanced: bool = False,
     really: Mapping[str, int] | None = None,
@@ -68,6 +85,8 @@ def evaluate(
     With `out`, a page and JSON are written into that folder. The rest is as in the command.
     """
     path, models = Path(source).expanduser(), [open_model(name) for name in listed(model)]
+    if radius_um is None:
+        radius_um = max(map(pairing_radius_um, [NUCLEI, *(m.card.finds for m in models)]))
     if not 0 < radius_um <= 50:
         raise QpcellsError(
             f"--radius {radius_um:g} is not between 0 and 50 µm. The usual one is 3 or 4."
@@ -77,9 +96,7 @@ def evaluate(
             f"{path} is not a project, so it has no detections to score. Pass --model."
         )
     with ExitStack() as resources:
-        predictions: list[Predictions] = [
-            ModelPredictions(m, device, at_labels, balanced) for m in models
-        ]
+        predictions: list[Predictions] = []
         if models:
             images = labelled_images(path, resources, listed(slides), pixel_size_um)
         else:
@@ -89,6 +106,7 @@ def evaluate(
             predictions, images = [stored], stored.images
         split, images = _choose_split(images, split, path)
         counts = Counter(name for image in images for name in image.labels().names)
+        predictions += [ModelPredictions(m, device, at_labels, balanced, counts) for m in models]
         keys = _strata_keys(images, listed(by))
         summaries = []
         for predicted in predictions:
@@ -113,6 +131,8 @@ def evaluate(
         "split": split,
         "radius_um": radius_um,
         "labels": dict(counts),
+        "labelled_by": sorted({o for image in images if (o := image.metadata.get(ORIGIN_KEY))}),
+        "counted": sum(image.labels().count or 0 for image in images),
         "models": summaries,
         "friedman": compare_strata(summaries),
     }
@@ -182,29 +202,37 @@ def _groups(predicted: Predictions, counts: Counter[str], class_map: PathLike | 
 def _regions(
     images: Sequence[LabelledImage], predicted: Predictions, groups: Groups, radius_um: float
 ) -> Iterator[Region]:
-    for image in images:
-        labels, size = image.labels(), image.pixel_size_um
-        instances = labels.instances
-        # Overlaps are scored only where every label has an outline.
-        if instances is not None and np.count_nonzero(np.bincount(instances.ravel())[1:]) < len(
-            labels.names
-        ):
-            instances = None
+    """Yield each drawn region whole, though it was scored in fields."""
+    together: dict[object, list[LabelledImage]] = defaultdict(list)
+    for number, image in enumerate(images):
+        together[image.metadata.get(REGION_KEY) or number].append(image)
+    for first, *others in together.values():
+        scored = [_scored(image, predicted, groups, radius_um) for image in (first, *others)]
+        yield Region(
+            first.id,
+            first.patient,
+            {**first.metadata, "patient": first.patient},
+            sum(area for area, _ in scored),
+            Counts.sum([counts for _, counts in scored]),
+        )
+
+
+def _scored(
+    image: LabelledImage, predicted: Predictions, groups: Groups, radius_um: float
+) -> tuple[float, Counts]:
+    """Return a field's fully labelled area in mm², and its counts."""
+    labels, size = image.labels(), image.pixel_size_um
+    instances = labels.instances if labels.outlined == len(labels.names) else None
+    found = predicted.of(image, labels, outlines=instances is not None)
+    pixels = image.rgb()[..., 0].size if labels.known is None else np.count_nonzero(labels.known)
+    if labels.count is None:
         true = Objects(
             labels.xy_px * size,
             groups.labelled(labels.names),
             labels.is_known(labels.xy_px),
             instances,
         )
-        found = predicted.of(image, labels, outlines=instances is not None)
         counts = count_region(true, found, groups, radius_um, predicted.threshold, froc=True)
-        pixels = (
-            image.rgb()[..., 0].size if labels.known is None else np.count_nonzero(labels.known)
-        )
-        yield Region(
-            image.id,
-            image.patient,
-            {**image.metadata, "patient": image.patient},
-            float(pixels * size**2 / 1e6),
-            counts,
-        )
+    else:
+        counts = Counts.of_count(labels.count, found, groups, predicted.threshold)
+    return float(pixels * size**2 / 1e6), counts

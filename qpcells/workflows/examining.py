@@ -4,9 +4,10 @@ import shutil
 from collections.abc import Iterator, Sequence
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.images import ImageEntry
-from qpcells.inference.planning import Request, choose_model, choose_pixel_size, choose_type
-from qpcells.inference.scope import Selection
+from qpcells.core.images import ImageEntry, ImageType
+from qpcells.inference.choosing import Request, choose_model, choose_pixel_size, choose_type
+from qpcells.markers.ihc import marker_of
+from qpcells.markers.names import nuclear_channels
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.locating import SlideFinder
 from qpcells.projects.project import PathLike, Project
@@ -46,7 +47,7 @@ def examine(project: Project, slides: Sequence[PathLike]) -> Iterator[Verdict]:
 def _examine_image(
     project: Project, image: ImageEntry, finder: SlideFinder, choice: BackendChoice
 ) -> Iterator[Verdict]:
-    label, request, found = project.label(image), Request(Selection()), []
+    label, request, found = project.label(image), Request(), []
     try:
         require_writable(project.data_path(image))
         with project.read(image) as data:
@@ -60,8 +61,11 @@ def _examine_image(
             found += [slide.source, f"{seen.width} x {seen.height} px"]
             size, source = choose_pixel_size(image, seen, None)
             found.append(f"{size.mean_um:.4g} µm/px from {source}")
-            image_type, source = choose_type(request, data, seen, looks)
-            model = choose_model(request, image_type, source, seen, looks)
+            marker = marker_of(None, image.metadata, image.name)
+            image_type, source = choose_type(request, data, seen, looks, marker)
+            model = choose_model(request, image_type, source, seen, looks, marker)
+            if image_type is ImageType.FLUORESCENCE:
+                found.append(f"nuclei in {seen.channels[nuclear_channels(None, seen.channels)[0]]}")
             assert image_type
         yield label, True, "; ".join([*found, f"{image_type.label} from {source}", model.card.name])
     except QpcellsError as error:

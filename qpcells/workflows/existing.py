@@ -1,10 +1,11 @@
 """`qpcells classify` and `qpcells measure`, which work on detections that are there already."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpcells.core.cells import CONFIDENCE, TILE, CellIndex
 from qpcells.core.errors import QpcellsError
@@ -13,17 +14,18 @@ from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
 from qpcells.core.objects import Colour
 from qpcells.core.regions import Locator, Role, has_class, is_reviewed, role_of
-from qpcells.inference.measuring import measure_cells
-from qpcells.inference.planning import (
+from qpcells.inference.choosing import (
     Request,
     choose_model,
     choose_pixel_size,
     choose_stains,
     choose_type,
 )
+from qpcells.inference.measuring import measure_cells
 from qpcells.inference.scanning import usable_cores
-from qpcells.inference.scope import Selection
-from qpcells.models.store import open_model
+from qpcells.inference.signals import ChannelRequest, Channels, Signals
+from qpcells.markers.names import nuclear_channels
+from qpcells.models.store import open_model, require_classifier
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.edit import Edit
 from qpcells.projects.project import PathLike, Project
@@ -31,6 +33,7 @@ from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.record import Record, current_record
 from qpcells.projects.saving import Change, require_writable
 from qpcells.projects.updating import Update, apply_update
+from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.overview import Looks
 from qpcells.slides.slide import Slide
 from qpcells.workflows.common import Failures, listed, log
@@ -68,9 +71,10 @@ def classify(
     from qpcells.models.devices import choose_device
 
     chosen, wanted = open_model(model), listed(regions)
+    require_classifier(chosen)
     classifier, request = (
         Classifier(chosen, choose_device(device), balanced),
-        Request(Selection(), chosen),
+        Request(model=chosen),
     )
 
     def work(data: DataFile, slide: Slide) -> Update:
@@ -81,16 +85,14 @@ def classify(
             log.warning(
                 "%s learned from another stain than that of %s.", chosen.card.name, slide.source
             )
-        index, here = data.index, Locator(data.index)
+        index = data.index
         assert seen.pixel_size
-        ignored = [a for a in data.annotations if role_of(a, seen.pixel_size) is Role.EXCLUDED]
         inside = ((index.xy_px >= 0) & (index.xy_px <= (seen.width, seen.height))).all(axis=1)
-        usable = inside & (index.kinds != TILE) & ~here.in_any(ignored)
-        if wanted:
-            usable &= here.in_any(
-                a for a in data.annotations if any(has_class(a, name) for name in wanted)
-            )
-        classes, confidence = classifier.classify(slide, index.take(usable), usable_cores())
+        usable = inside & chosen_cells(data, seen.pixel_size, wanted)
+        glow = None
+        if chosen.card.stain == ImageType.FLUORESCENCE:
+            glow = NuclearSignal(slide, nuclear_channels(None, seen.channels))
+        classes, confidence = classifier.classify(slide, index.take(usable), usable_cores(), glow)
         cells = replace(
             index.take(usable), class_index=classes, class_names=tuple(chosen.card.classes)
         )
@@ -104,27 +106,34 @@ def classify(
 def measure(
     project: PathLike,
     *,
+    channels: str | Iterable[str] | None = None,
+    subtract: str | None = None,
+    subtract_factor: float = 1.0,
     images: str | Iterable[str] | None = None,
     slides: PathLike | Iterable[PathLike] | None = None,
     pixel_size_um: float | None = None,
     backend: str = "auto",
 ) -> UpdateResult:
-    """Add or refresh the shape and stain measurements of existing detections."""
-    folder = Project(project).folder
+    """Add or refresh the shape, stain and channel measurements of existing detections."""
+    folder, wanted = (
+        Project(project).folder,
+        ChannelRequest(None, listed(channels), subtract, subtract_factor),
+    )
 
     def work(data: DataFile, slide: Slide) -> Update:
-        image_type, _ = choose_type(Request(Selection()), data, slide.description, Looks(slide))
-        brightfield = slide.description.is_colour and image_type is not ImageType.FLUORESCENCE
-        stains = (
-            choose_stains(data, image_type) if brightfield and (image_type or data.stains) else None
-        )
-        if stains is None:
+        image_type, _ = choose_type(Request(), data, slide.description, Looks(slide))
+        signals: Signals | None = None
+        if image_type is ImageType.FLUORESCENCE or not slide.description.is_colour:
+            signals = Channels.of(slide.description.channels, wanted, need_nuclear=False)
+        elif image_type or data.stains:
+            signals = choose_stains(data, image_type)
+        else:
             log.warning(
                 "%s has no known brightfield stains, so only shapes are measured.", slide.source
             )
         with explained_write(folder), scratch_file(folder) as scratch:
             columns = measure_cells(
-                data.batches(), len(data.index), slide, stains, usable_cores(), scratch
+                data.batches(), len(data.index), slide, signals, usable_cores(), scratch
             )
         measured = data.index.kinds != TILE
         return Update(
@@ -132,6 +141,18 @@ def measure(
         )
 
     return _update_images("measure", project, work, {}, images, slides, pixel_size_um, backend)
+
+
+def chosen_cells(data: DataFile, size: PixelSize, regions: Sequence[str]) -> NDArray[np.bool_]:
+    """Mark the cells outside `Ignore*` that lie in regions of these classes, if any are given."""
+    here = Locator(data.index)
+    ignored = [a for a in data.annotations if role_of(a, size) is Role.EXCLUDED]
+    usable = (
+        (data.index.kinds != TILE) & np.isfinite(data.index.xy_px[:, 0]) & ~here.in_any(ignored)
+    )
+    if regions:
+        usable &= here.in_any(a for a in data.annotations if any(has_class(a, n) for n in regions))
+    return usable
 
 
 def _update_images(
@@ -160,7 +181,9 @@ def _update_images(
                         update = work(data, slide)
                 if len(update.cells):
                     result.images.append(
-                        change.edit_image(image, partial(_apply, opened, image, update), colours)
+                        change.edit_image(
+                            image, partial(write_update, opened, image, update), colours
+                        )
                     )
                     change.add_classes(colours)
     if not (result.images or failures.messages):
@@ -171,7 +194,7 @@ def _update_images(
     return failures.checked(result)
 
 
-def _apply(project: Project, image: ImageEntry, update: Update, edit: Edit) -> ImageUpdate:
+def write_update(project: Project, image: ImageEntry, update: Update, edit: Edit) -> ImageUpdate:
     now, label = edit.data.index, project.label(image)
     rows, kept = update.rows_for(now), 0
     if update.reclassify:

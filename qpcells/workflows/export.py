@@ -36,6 +36,7 @@ def export(
     *,
     images: str | Iterable[str] | None = None,
     with_predictions: bool = False,
+    nuclear: str | None = None,
     slides: PathLike | Iterable[PathLike] | None = None,
     pixel_size_um: float | None = None,
 ) -> ExportResult:
@@ -57,7 +58,9 @@ def export(
         partial.mkdir(parents=True)
         resources.callback(shutil.rmtree, partial, ignore_errors=True)
         source, writer = (
-            ProjectLabels(opened, resources, listed(slides), pixel_size_um, with_predictions),
+            ProjectLabels(
+                opened, resources, listed(slides), pixel_size_um, with_predictions, nuclear
+            ),
             FolderWriter(partial),
         )
         for entry in opened.select(listed(images)):
@@ -72,7 +75,7 @@ def export(
                         f"{image.id}, {image.split}", rgb, labels.xy_px, labels.names, labels.known
                     )
                     result.fields[image.split] += 1
-                    result.labels.update(labels.names)
+                    result.labels.update([""] * (labels.count or 0) or labels.names)
         if not result.labels:
             failures.checked(result)
             raise QpcellsError(f"{opened.path} {NO_LABELS}")

@@ -1,22 +1,29 @@
 """`qpcells infer`: the main job."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from qpcells.core.classes import class_parts
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.images import ImageType, PixelSize
 from qpcells.core.regions import TISSUE_CLASS
+from qpcells.inference.analysing import analyse
+from qpcells.inference.choosing import Request
 from qpcells.inference.merging import Merged, merge
-from qpcells.inference.planning import ImagePlan, Request, plan_image
-from qpcells.inference.scanning import Scanner, Spool, usable_cores
+from qpcells.inference.planning import ImagePlan, plan_image
+from qpcells.inference.scanning import Spool, usable_cores
 from qpcells.inference.scope import Selection
-from qpcells.inference.tiling import TILE_GRID_PX, cover, default_tile_px
-from qpcells.models.store import open_model
+from qpcells.inference.signals import ChannelRequest
+from qpcells.inference.tiling import TILE_GRID_PX
+from qpcells.markers.ihc import USUAL_THRESHOLDS, is_call, parse_compartment
+from qpcells.models.mesmer import environment
+from qpcells.models.store import MESMER, open_model
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.edit import Edit
 from qpcells.projects.project import PathLike, Project
@@ -45,6 +52,25 @@ class ImageResult:
     """Untouched cells of an earlier run that were removed."""
     kept: int
     """Cells that a person changed, added, deleted or reviewed, which were left so."""
+
+    def _grades(self) -> Counter[str]:
+        grades: Counter[str] = Counter()
+        for name, count in self.counts.items():
+            if is_call(name):
+                grades[class_parts(name)[-1].capitalize()] += count
+        return grades
+
+    @property
+    def positive_share(self) -> float | None:
+        """Of the new cells that were called, if any were."""
+        grades = self._grades()
+        return 1 - grades["Negative"] / grades.total() if grades else None
+
+    @property
+    def h_score(self) -> float | None:
+        grades = self._grades()
+        points = sum(grade * grades[f"{grade}+"] for grade in (1, 2, 3))
+        return 100 * points / grades.total() if points else None
 
 
 @dataclass
@@ -78,6 +104,15 @@ def infer(
     *,
     model: PathLike | None = None,
     type: str | None = None,
+    marker: str | None = None,
+    compartment: str | None = None,
+    dab_thresholds: float | Iterable[float] | None = None,
+    h_score: bool = False,
+    nuclear: str | None = None,
+    channels: str | Iterable[str] | None = None,
+    subtract: str | None = None,
+    subtract_factor: float = 1.0,
+    expansion_um: float | None = None,
     images: str | Iterable[str] | None = None,
     image_ids: int | Iterable[int] | None = None,
     regions: str | Iterable[str] | None = None,
@@ -112,12 +147,22 @@ def infer(
         image_type=ImageType.parse(type) if type else None,
         pixel_size=None if pixel_size_um is None else PixelSize.given(pixel_size_um),
         workers=workers or usable_cores(),
+        marker=marker,
+        compartment=parse_compartment(compartment) if compartment else None,
+        dab_thresholds=tuple(listed(dab_thresholds)) or (USUAL_THRESHOLDS if h_score else ()),
+        channels=ChannelRequest(nuclear, listed(channels), subtract, subtract_factor),
+        expansion_um=expansion_um,
     )
+    if h_score and len(request.dab_thresholds) == 1:
+        raise QpcellsError("--h-score needs three of --dab-threshold, or none.")
     if request.model and not request.model.finds_cells:
         raise QpcellsError(
             f"{request.model.path} only classifies cells. Run infer without it, then `qpcells "
             "classify`."
         )
+    if request.model and request.model.card.recipe == MESMER:  # say what is missing before any work
+        environment.find_python()
+        environment.find_weights(request.model.path)
     if not dry_run:
         require_writable(opened.path)
     opened.classes()  # a damaged class list should stop the run now, not at its end
@@ -199,7 +244,7 @@ class _Run:
 
     def analyse(self, plan: ImagePlan, slide: Slide) -> ImageResult:
         project = self.change.project
-        colours = plan.model.card.colours
+        colours = plan.colours
         if plan.tissue:
             colours[TISSUE_CLASS] = _TISSUE_COLOUR
         with explained_write(project.folder), scratch_file(project.folder) as file:
@@ -222,24 +267,12 @@ class _Run:
         )
 
     def _scan(self, plan: ImagePlan, slide: Slide, spool: Spool) -> None:
-        from qpcells.inference.detector import GPU_BATCH, make_detector
+        from qpcells.inference.detector import make_detector
 
-        model, on_cpu = plan.model, self.device.where.type == "cpu"
-        if model.path not in self.detectors:
-            self.detectors[model.path] = make_detector(model, self.device)
-        slide.use_pixel_size(plan.pixel_size)
-        scale = slide.scale(model.card.pixel_size_um)
-        tile_px = self.tile_px or default_tile_px(self.device.dtype.itemsize, self.workers)
-        tiles = [
-            t
-            for plane, area in plan.areas.items()
-            for t in cover(area, plane, scale, tile_px, trim=on_cpu)
-        ]
-        mm2_per_sample = plan.area_mm2 / sum(tile.width * tile.height for tile in tiles)
-        scanner = Scanner(
-            slide, scale, plan.stains, self.detectors[model.path], tuple(model.card.classes)
-        )
-        # Threads that wait for a GPU use no core, so a batch's worth more keep both busy.
-        for tile, cells in scanner.scan(tiles, self.workers + (0 if on_cpu else GPU_BATCH)):
-            spool.append(cells)
-            self.progress.advanced(plan.label, tile.width * tile.height * mm2_per_sample)
+        if plan.model.path not in self.detectors:
+            self.detectors[plan.model.path] = make_detector(plan.model, self.device)
+        detector, folder = self.detectors[plan.model.path], self.change.project.folder
+        for share, cells in analyse(plan, slide, detector, self.workers, self.tile_px, folder):
+            if cells:
+                spool.append(cells)
+            self.progress.advanced(plan.label, share * plan.area_mm2)

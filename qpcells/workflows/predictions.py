@@ -1,5 +1,6 @@
 """What `evaluate` scores: a model's predictions, or those that a project holds."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -7,22 +8,23 @@ import numpy as np
 import shapely
 
 from qpcells.core.cells import DETECTION_SCORE, TILE, CellIndex, Cells
-from qpcells.core.classes import UNCLASSIFIED
+from qpcells.core.classes import NUCLEUS, UNCLASSIFIED
 from qpcells.core.ids import find_ids
-from qpcells.core.images import PixelSize
+from qpcells.core.images import ImageType, PixelSize
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.outlines import Outlines
 from qpcells.core.raster import paint_labels, paint_shapes
 from qpcells.core.regions import Locator
-from qpcells.core.stains import H_AND_E
+from qpcells.core.stains import H_DAB
 from qpcells.datasets.fields import ProjectField
 from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.datasets.marks import detections_at
 from qpcells.evaluation.scoring import FROC_THRESHOLDS, Objects
 from qpcells.inference.scanning import Scanner, usable_cores
 from qpcells.inference.tiling import cover
+from qpcells.markers.ihc import USUAL_THRESHOLDS, Call, is_call
 from qpcells.models.compact.layout import RAYS
-from qpcells.models.store import Model
+from qpcells.models.store import Model, require_classifier
 from qpcells.slides.picture import PictureReader
 from qpcells.slides.slide import Slide
 from qpcells.workflows.common import log
@@ -36,12 +38,22 @@ if TYPE_CHECKING:
 class ModelPredictions:
     """Runs a model by the same code as `infer` and `classify`."""
 
-    def __init__(self, model: Model, device: str, at_labels: bool, balanced: bool) -> None:
+    def __init__(
+        self, model: Model, device: str, at_labels: bool, balanced: bool, labels: Iterable[str]
+    ) -> None:
+        """If the `labels` are calls such as Positive, a model of plain nuclei calls their DAB."""
         from qpcells.models.devices import choose_device  # scoring stored cells needs no PyTorch
 
         self._model, self._device, self._balanced = model, choose_device(device), balanced
         self.name, self.classes = model.card.name, list(model.card.classes)
         self.at_labels = at_labels or not model.finds_cells
+        self._call, calls = None, {name.casefold() for name in labels if is_call(name)}
+        if self.at_labels:
+            require_classifier(model)
+        elif calls and self.classes == [NUCLEUS] and model.card.stain == ImageType.IHC:
+            graded = any(name.endswith("+") for name in calls)
+            self._call = Call(thresholds=USUAL_THRESHOLDS[: 3 if graded else 1])
+            self.classes = list(self._call.colours(self.classes))
         self.threshold = model.card.thresholds.get("detection", 0)
 
     @cached_property
@@ -68,15 +80,24 @@ class ModelPredictions:
                 slide.scale(self._model.card.pixel_size_um),
                 shapely.box(0, 0, *rgb.shape[1::-1]),
             )
-            scanner = Scanner(slide, scale, H_AND_E, self._detector, tuple(self.classes))
-            tiles = list(cover(whole, Plane(), scale, 1024, trim=True))
-            cells = Cells.join([found for _, found in scanner.scan(tiles, usable_cores())])
+            stains, detector = image.stains or H_DAB, self._detector
+            names, measured = tuple(self._model.card.classes), stains if self._call else None
+            scanner = Scanner(slide.read, scale, PixelSize(size, size), detector, names, measured)
+            tile_px = min(1024, detector.largest_tile_px or 1024)
+            tiles = list(
+                cover(whole, Plane(), scale, tile_px, trim=True, reach_px=detector.reach_px)
+            )
+            cells = Cells.join(list(scanner.scan(tiles, usable_cores())))
+        if self._call:
+            cells = self._call.apply(cells, stains)
         cells = cells.take(shapely.intersects_xy(whole, *cells.index.xy_px.T))
         # The best come first, so that those above the threshold keep their numbers when painted.
         cells = cells.take(np.argsort(-cells.measurements[DETECTION_SCORE], kind="stable"))
         scores, xy = cells.measurements[DETECTION_SCORE], cells.index.xy_px
         rings = cells.outlines.vertices.reshape(-1, RAYS, 2)[scores >= self.threshold].astype(float)
-        instances = paint_labels(rings, *rgb.shape[:2]) if outlines else None
+        instances = (
+            paint_labels(rings, *rgb.shape[:2]) if outlines and detector.draws_outlines else None
+        )
         return Objects(xy * size, cells.index.class_index, labels.is_known(xy), instances, scores)
 
 

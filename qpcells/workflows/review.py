@@ -14,7 +14,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.objects import Annotation
 from qpcells.core.regions import RANDOM_FIELD, UNCERTAIN_FIELD, Locator, Role, is_reviewed, role_of
-from qpcells.inference.planning import choose_pixel_size
+from qpcells.inference.choosing import choose_pixel_size
 from qpcells.inference.scope import Scope
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.edit import Edit

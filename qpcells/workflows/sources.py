@@ -7,19 +7,20 @@ from functools import partial
 from pathlib import Path
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.images import ImageEntry, PixelSize
+from qpcells.core.images import ImageEntry, ImageType, PixelSize
 from qpcells.core.pixels import Rgb
 from qpcells.datasets.fields import ProjectField, Window, cut_fields
 from qpcells.datasets.labelled import LabelledImage
 from qpcells.datasets.marks import find_marks
 from qpcells.datasets.opening import read_dataset
-from qpcells.inference.planning import choose_pixel_size
+from qpcells.inference.choosing import choose_pixel_size, choose_stains
+from qpcells.markers.names import nuclear_channels
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.project import PathLike, Project
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.record import Record, current_record
-from qpcells.slides.levels import SCALE_TOLERANCE, best_level
-from qpcells.slides.slide import Scale, Slide
+from qpcells.slides.fluorescence import NuclearSignal
+from qpcells.slides.slide import Slide
 from qpcells.workflows.common import log
 from qpcells.workflows.opening import open_image
 
@@ -45,17 +46,19 @@ class ProjectLabels:
         slides: Sequence[PathLike] = (),
         pixel_size_um: float | None = None,
         with_predictions: bool = False,
+        nuclear: str | None = None,
     ) -> None:
         self.project, self._finder = project, project.finder(slides)
         self._given = None if pixel_size_um is None else PixelSize.given(pixel_size_um)
-        self._with_predictions = with_predictions
+        self._with_predictions, self._nuclear = with_predictions, nuclear
         self._choice = resources.enter_context(BackendChoice("auto", log.warning))
         self._current = resources.enter_context(ExitStack())
         self._open: tuple[int, Slide] | None = None
+        self._signal: NuclearSignal | None = None
 
     def _slide(self, image: ImageEntry) -> Slide:
         if not self._open or self._open[0] != image.id:
-            self._open = None
+            self._open = self._signal = None
             self._current.close()
             self._open = (
                 image.id,
@@ -63,20 +66,17 @@ class ProjectLabels:
             )
         return self._open[1]
 
-    def _read(self, image: ImageEntry, window: Window) -> Rgb:
+    def _read(self, image: ImageEntry, fluorescent: bool, window: Window) -> Rgb:
         try:
             slide = self._slide(image)
-            if not slide.description.is_colour:
-                raise QpcellsError(
-                    "It is not 8-bit colour, which is all that can be learned from. Leave it out."
+            if fluorescent and not self._signal:
+                slide.use_pixel_size(choose_pixel_size(image, slide.description, self._given)[0])
+                self._signal = NuclearSignal(
+                    slide, nuclear_channels(self._nuclear, slide.description.channels)
                 )
+            return window.read(slide, self._signal)
         except QpcellsError as error:
             raise QpcellsError(f"{self.project.label(image)}: {error}") from error
-        scale = Scale(
-            window.step_px,
-            best_level(slide.description.levels, min(window.step_px) / SCALE_TOLERANCE),
-        )
-        return slide.read(scale, window.plane, window.left, window.top, window.width, window.height)
 
     def of(self, image: ImageEntry) -> Iterator[ImageFields]:
         """Yield once, while the image's data file is open; not at all if it has no objects."""
@@ -92,8 +92,10 @@ class ProjectLabels:
             marks = find_marks(data, record, size, self._with_predictions)
             for note in marks.notes:
                 log.warning("%s: %s", self.project.label(image), note)
+            stain = data.image_type if seen.is_colour else ImageType.FLUORESCENCE
+            read = partial(self._read, image, stain is ImageType.FLUORESCENCE)
             fields = cut_fields(
-                image, seen, marks, partial(self._read, image), data.image_type or ""
+                image, seen, marks, read, stain or "", choose_stains(data, stain) if stain else None
             )
             yield ImageFields(list(fields), data, record)
 

@@ -3,8 +3,7 @@
 import hashlib
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,25 +13,25 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.images import ImageType
 from qpcells.core.objects import Colour
-from qpcells.core.tables import column_name
 from qpcells.datasets.labelled import TEST
-from qpcells.datasets.vocabulary import read_class_map
 from qpcells.models.devices import Device, choose_device
-from qpcells.models.store import MODEL_SUFFIX, Model, ModelCard, list_models, open_model, save_model
+from qpcells.models.store import (
+    MODEL_SUFFIX,
+    POINT_RECIPES,
+    ModelCard,
+    save_model,
+)
 from qpcells.projects.project import PathLike, Project
 from qpcells.projects.saving import require_writable
 from qpcells.reports.pages import write_model_card
-from qpcells.training import planning, splits
+from qpcells.training import choosing, planning
 from qpcells.training.cards import make_card
 from qpcells.training.loop import Budget, History, fit, rank, training_processes
 from qpcells.training.planning import Split, Surveyed
-from qpcells.training.recipes import RECIPES, Setup, prepare
+from qpcells.training.recipes import Setup, prepare
 from qpcells.workflows.common import listed, log
 from qpcells.workflows.sources import NO_LABELS, is_project, labelled_images
 
-SCRATCH, NO_CLASS = "scratch", "Nucleus"
-_USUAL_STRATA = ("site", "organ", "diagnosis")
-_VALIDATIONS = 8
 _LEAST_SECONDS, _CLOSING_SECONDS = 1, 4
 
 
@@ -85,6 +84,7 @@ def train(
     out: PathLike,
     *,
     recipe: str | None = None,
+    settings: str | None = None,
     start: PathLike | None = None,
     minutes: float | None = None,
     folds: int | None = None,
@@ -112,7 +112,7 @@ def train(
     path = Path(out).expanduser().absolute()
     path = path if path.suffix else path.with_suffix(MODEL_SUFFIX)
     require_writable(path)
-    recipe, first = _choose_start(recipe, start)
+    recipe, first = choosing.choose_start(recipe, start)
     if first and first.path.resolve() == path.resolve():
         raise QpcellsError(
             f"{path} is the model to start from, and might be the better one. Choose another --out."
@@ -134,10 +134,12 @@ def train(
                 raise QpcellsError(f"{source} {only_test if held_back else NO_LABELS}")
         surveyed = [image for images in by_source.values() for image in images]
         stain = planning.choose_stain(by_source, ImageType.parse(type) if type else None)
-        setup = _setup(recipe, first, start, surveyed, stain, class_map)
+        setup = choosing.choose_setup(recipe, first, start, surveyed, stain, class_map, settings)
+        if recipe in POINT_RECIPES:
+            surveyed = [choosing.without_strangers(image, setup.meanings) for image in surveyed]
         if folds:
             file = Path(folds_file) if folds_file else path.with_suffix(".folds.json")
-            divided, how = _fold_splits(
+            divided, how = choosing.fold_splits(
                 surveyed, folds, listed(stratify), file, save=not dry_run and rank() == 0
             )
         else:
@@ -162,93 +164,6 @@ def train(
             }
             _Run(plan, chosen, colours, progress).all(path, deadline, result)
     return result
-
-
-def _choose_start(recipe: str | None, start: PathLike | None) -> tuple[str, Model | None]:
-    model = open_model(start) if start and str(start).lower() != SCRATCH else None
-    recipe = (recipe or (model.card.recipe if model else "compact")).lower()
-    if recipe not in RECIPES:
-        raise QpcellsError(f"There is no recipe '{recipe}'. Use {', '.join(RECIPES)}.")
-    if model:
-        if model.card.recipe != recipe:
-            raise QpcellsError(
-                f"{model.path} is a {model.card.recipe} model, not {recipe}. Leave out --recipe "
-                "or --from."
-            )
-        model.network()  # damaged weights should be found now
-    return recipe, model
-
-
-def _setup(
-    recipe: str,
-    model: Model | None,
-    start: PathLike | None,
-    images: Sequence[Surveyed],
-    stain: ImageType,
-    class_map: PathLike | None,
-) -> Setup:
-    if not start and recipe == "compact":
-        shipped = [m for m in list_models() if m.card.stain == stain]
-        model = shipped[0] if shipped else open_model("he-nuclei")
-    classes, meanings = planning.choose_classes(
-        images, read_class_map(Path(class_map)) if class_map else None
-    )
-    if recipe != "compact" and len(classes) < 2:
-        raise QpcellsError(
-            "A classifier needs labels of at least two classes. Give the points or cells their "
-            "classes."
-        )
-    imagenet = recipe != "compact" and not start
-    return Setup(
-        recipe,
-        model,
-        imagenet,
-        classes or [NO_CLASS],
-        meanings,
-        stain,
-        model.card.pixel_size_um if model else 0.5,
-    )
-
-
-def _fold_splits(
-    images: Sequence[Surveyed], folds: int, keys: Sequence[str], file: Path, save: bool
-) -> tuple[list[Split], str]:
-    """Fold k tests on group k and validates on the next."""
-    groups, how = splits.saved_folds(file, planning.patients_of(images), folds), f"as in {file}"
-    if groups is None:
-        present = {
-            key for surveyed in images for key, value in surveyed.image.metadata.items() if value
-        }
-        if unknown := [key for key in keys if column_name(key) not in present]:
-            raise QpcellsError(
-                f"No image has the metadata '{unknown[0]}'. Stratify by one of: "
-                f"{', '.join(sorted(present))}."
-            )
-        names = [column_name(key) for key in keys] or [
-            key for key in _USUAL_STRATA if key in present
-        ]
-        strata: dict[str, set[tuple[str, str]]] = defaultdict(set)
-        for surveyed in images:
-            strata[surveyed.image.patient] |= {
-                (key, surveyed.image.metadata.get(key, "")) for key in names
-            }
-        groups = splits.deal_folds(strata, folds, strict=bool(keys))
-        how = (
-            "by patient"
-            + (f", stratified by {', '.join(names)}" if names else "")
-            + f", and saved in {file}" * save
-        )
-        if save:
-            splits.save_folds(file, groups)
-    number = {patient: at for at, group in enumerate(groups) for patient in group}
-
-    def part(fold: int, ahead: Iterable[int]) -> list[Surveyed]:
-        return [s for s in images if (number[s.image.patient] - fold) % folds in ahead]
-
-    return [
-        Split(part(fold, range(2, folds)), part(fold, [1]), part(fold, [0]))
-        for fold in range(folds)
-    ], how
 
 
 @dataclass
@@ -290,7 +205,7 @@ class _Run:
             budget = Budget(
                 prepared.most_steps,
                 max(deadline - time.monotonic() - _CLOSING_SECONDS, _LEAST_SECONDS),
-                _VALIDATIONS,
+                prepared.validations,
             )
             history = fit(
                 prepared.task,

@@ -6,15 +6,13 @@ of neighbours, so a tile's result does not depend on where the tile ends.
 """
 
 import math
-from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from qpcells.models.compact import layout
 from qpcells.models.compact.layout import OUTPUT_MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_PX
+from qpcells.models.finding import Nuclei
 
 _VOTE_REACH = 2  # in grid cells; both reaches are part of MARGIN_PX
 _RIVAL_REACH = 3
@@ -24,18 +22,6 @@ _CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.1
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 _FULL_VOTE = 2 * math.pi * layout.CENTRE_SIGMA_PX**2 / STRIDE_PX**2
-
-
-@dataclass(frozen=True)
-class Nuclei:
-    """The nuclei of one tile, in the model's pixels."""
-
-    cell_px: NDArray[np.int64]
-    """(N, 2) x and y of the grid cell that found each, from the corner of the tile's core."""
-    outline_px: NDArray[np.float64]
-    """(N, RAYS, 2), from `cell_px`, so that no digit depends on the tiling."""
-    score: NDArray[np.float32]
-    class_probabilities: NDArray[np.float32]
 
 
 def _neighbourhood(reach: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -63,7 +49,8 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
 
     margin = OUTPUT_MARGIN_PX // STRIDE_PX
     rim = margin - _RIVAL_REACH
-    rows, columns = (vote.view(height, width)[rim:-rim, rim:-rim] > _LEAST_VOTE).nonzero().T + rim
+    least = min(_LEAST_VOTE, threshold)
+    rows, columns = (vote.view(height, width)[rim:-rim, rim:-rim] > least).nonzero().T + rim
     cells = rows * width + columns
 
     steps, steps_px = _neighbourhood(_VOTE_REACH, width, grid.device)

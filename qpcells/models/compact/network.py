@@ -1,14 +1,16 @@
 """A small U-shaped network whose every block folds to one convolution."""
 
-import copy
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
+from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS, MARGIN_PX, OUTPUT_MARGIN_PX
+from qpcells.models.finding import Finder, Nuclei
 
 WIDTHS = (16, 64, 96, 160)
 
@@ -48,11 +50,13 @@ def _trimmed(x: Tensor, cells: int) -> Tensor:
     return x[..., cells:-cells, cells:-cells] if cells else x
 
 
-class CompactNetwork(nn.Module):
+class CompactNetwork(Finder):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
     Kernel sizes and depths are fixed, because `layout.MARGIN_PX` follows from them.
     """
+
+    margin_px = MARGIN_PX
 
     def __init__(self, classes: int, widths: Sequence[int] = WIDTHS) -> None:
         super().__init__()
@@ -81,14 +85,12 @@ class CompactNetwork(nn.Module):
         """Take tiles with `MARGIN_PX`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
         return self.forward(x, MARGIN_PX - OUTPUT_MARGIN_PX)
 
-    def folded(self) -> "CompactNetwork":
+    def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
+        return [decode(output, threshold) for output in self.on_tiles(x)]
+
+    def folded(self) -> Self:
         """Return a copy for inference, with one convolution and one ReLU a unit."""
-        network = copy.deepcopy(self).eval().requires_grad_(False)
+        network = super().folded()
         for unit in [module for module in network.modules() if isinstance(module, Unit)]:
             unit.fold()
         return network
-
-
-def normalise(rgb: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Turn (B, H, W, 3) bytes into (B, 3, H, W) channels-last input, exactly in any dtype."""
-    return rgb.to(dtype).sub_(192).mul_(1 / 64).permute(0, 3, 1, 2)

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageEntry
 from qpcells.core.objects import Plane
-from qpcells.core.pixels import Rgb
+from qpcells.core.pixels import Reader, Rgb
 from qpcells.projects.paquo.session import JvmError, Session
 from qpcells.projects.qpproj import stored_description
 
@@ -32,7 +33,7 @@ def _relocated(part: Any, find: Callable[[str], Path]) -> Any:
     return moved
 
 
-class QuPathReader:
+class QuPathReader(Reader):
     """Works in QuPath's coordinates, with every wrapping server already applied."""
 
     def __init__(self, session: Session, image: ImageEntry, find: Callable[[str], Path]) -> None:
@@ -53,13 +54,26 @@ class QuPathReader:
                 f"reads its slide as {original.width} x {original.height}. Check that this is "
                 "the right file."
             )
-        # Only RGB arrives as it is; QuPath would map other channels through display colours.
-        self.description = shown if shown.is_rgb else replace(shown, dtype=f"non-RGB {shown.dtype}")
+        self.description = shown if shown.is_rgb else replace(shown, dtype="float32")
+        self.channels_together = 3 if shown.is_rgb else 1
 
     def segment_size(self, level: int) -> tuple[int, int]:
         return _SEGMENT_PX, _SEGMENT_PX
 
     def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
+        argb = self._region(("read_region",), level, plane, column, row, np.uint32(0xFFFFFFFF))
+        return argb.astype(">u4").view(np.uint8).reshape(*argb.shape, 4)[..., 1:]
+
+    def part(self, level: int, plane: Plane, column: int, row: int, number: int) -> NDArray:
+        if self.description.is_rgb:
+            return self.segment(level, plane, column, row)
+        return self._region(("read_channel", number), level, plane, column, row, np.float32(0))[
+            ..., None
+        ]
+
+    def _region(
+        self, call: tuple, level: int, plane: Plane, column: int, row: int, blank: np.generic
+    ) -> NDArray:
         downsample = self.description.levels[level].downsample
         span = _SEGMENT_PX * downsample
         x, y = round(column * span), round(row * span)
@@ -68,18 +82,17 @@ class QuPathReader:
             min(round(span), self.description.height - y),
         )
         try:
-            answer = self._session.call("read_region", self._key, downsample, x, y, *size, *plane)
+            answer = self._session.call(
+                call[0], self._key, *call[1:], downsample, x, y, *size, *plane
+            )
         except JvmError as error:
             raise OSError(str(error)) from error
-        pixels = np.full((_SEGMENT_PX, _SEGMENT_PX, 3), 255, np.uint8)
+        pixels = np.full((_SEGMENT_PX, _SEGMENT_PX), blank)
         if answer:
-            argb = np.frombuffer(answer[1], np.uint32).reshape(-1, answer[0])[
+            read = np.frombuffer(answer[1], blank.dtype).reshape(-1, answer[0])[
                 :_SEGMENT_PX, :_SEGMENT_PX
             ]
-            height, width = argb.shape
-            pixels[:height, :width] = (
-                argb.astype(">u4").view(np.uint8).reshape(height, width, 4)[..., 1:]
-            )
+            pixels[: len(read), : read.shape[1]] = read
         return pixels
 
     def close(self) -> None:

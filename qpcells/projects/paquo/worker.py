@@ -123,6 +123,21 @@ class QuPath:
         width, height = int(image.getWidth()), int(image.getHeight())
         return width, bytes(memoryview(image.getRGB(0, 0, width, height, None, 0, width)))
 
+    def read_channel(
+        self, key: int, channel: int, downsample: float, *place: int
+    ) -> tuple[int, bytes] | None:
+        """Return the width and one channel's values, as floats."""
+        image = self._servers[key].readRegion(float(downsample), *place)
+        if image is None:
+            return None
+        width, height = int(image.getWidth()), int(image.getHeight())
+        values = self._class("java.lang.reflect.Array").newInstance(
+            self._class("java.lang.Float").TYPE, width * height
+        )
+        return width, bytes(
+            memoryview(image.getRaster().getSamples(0, 0, width, height, channel, values))
+        )
+
     def close_server(self, key: int) -> None:
         self._servers.pop(key).close()
 

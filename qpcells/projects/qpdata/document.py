@@ -3,8 +3,9 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby, islice
 from pathlib import Path
@@ -216,6 +217,17 @@ class DataFile:
                 else:
                     for records in items:
                         yield from cells_of_records(records)
+
+    def cells_at(self, wanted: "NDArray[np.bool_]", measurements: Sequence[str] = ()) -> "Cells":
+        """Return the detections that a mask chooses, with only the measurements that are named."""
+        from qpcells.core.cells import Cells
+
+        parts, first = [], 0
+        for cells in self.batches() if wanted.any() else ():
+            kept = {name: cells.measurement(name) for name in measurements}
+            parts.append(replace(cells, measurements=kept).take(wanted[first : first + len(cells)]))
+            first += len(cells)
+        return Cells.join(parts)
 
     @cached_property
     def index(self) -> "CellIndex":

@@ -1,0 +1,1 @@
+"""Markers: their names, their thresholds, and the rules that turn them into classes."""

@@ -1,0 +1,180 @@
+"""What the trainings of the shipped models share."""
+
+import copy
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from qpcells.core.files import scratch_file
+from qpcells.datasets.folder import read_folder
+from qpcells.datasets.labelled import TRAIN, LabelledImage
+from qpcells.models.compact.layout import CLASS_LOGITS, LOG_RAYS
+from qpcells.models.compact.network import WIDTHS, CompactNetwork
+from qpcells.models.devices import choose_device
+from qpcells.models.store import Model, ModelCard, save_model
+from qpcells.training.compact_task import CompactTask
+from qpcells.training.fields import Field, FieldStore
+from qpcells.training.loop import Budget, History, Validation, fit
+from qpcells.training.optimiser import Schedule
+from qpcells.training.sampling import Sampler, Style
+from qpcells.training.splits import first_patients
+from qpcells.training.validation import Validator
+
+PIXEL_SIZE_UM = 0.5
+NON_COMMERCIAL = "non-commercial research only (CC BY-NC-SA 4.0), as its training data demands"
+_OUTLINE_SCALES = tuple(percent / 100 for percent in range(98, 109))
+
+Images = dict[str, list[LabelledImage]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset and its share of the crops. One with no share only validates."""
+
+    share: float
+    credit: str
+    licence: str
+    own_meanings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+
+def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:
+    """Count the nuclei of each patient."""
+    nuclei: Counter[str] = Counter()
+    for image in images:
+        labels = image.labels()
+        nuclei[image.patient] += labels.count or len(labels.names)
+    return nuclei
+
+
+def train_split(folder: Path, pixel_size_um: float | None = None) -> list[LabelledImage]:
+    return [image for image in read_folder(folder, pixel_size_um) if image.split == TRAIN]
+
+
+def hold_out(images: Images, sources: Mapping[str, Source], share: float) -> tuple[Images, Images]:
+    """Divide datasets by patient into training and validation."""
+    held_out = set().union(*(first_patients(nuclei_of(i), share) for i in images.values()))
+    training: Images = {name: [] for name in images}
+    validation: Images = {name: [] for name in images}
+    for name, own in images.items():
+        for image in own:
+            side = training if sources[name].share and image.patient not in held_out else validation
+            side[name].append(image)
+    return training, validation
+
+
+def data_rows(
+    sources: Mapping[str, Source], training: Images, validation: Images
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "dataset": name,
+            "credit": source.credit,
+            "licence": source.licence,
+            "training_nuclei": nuclei_of(training[name]).total() if name in training else None,
+            "validation_nuclei": nuclei_of(validation[name]).total()
+            if name in validation
+            else None,
+        }
+        for name, source in sources.items()
+    ]
+
+
+def one_class(start: Model) -> CompactNetwork:
+    """Return a model's network with all its classes merged."""
+    network, weights = CompactNetwork(1), start.network().state_dict()
+    for key in ("head.weight", "head.bias"):
+        weights[key] = weights[key][: CLASS_LOGITS.start + 1]
+    network.load_state_dict(weights)
+    return network
+
+
+def _report(_: float, history: History) -> None:
+    if history.losses and history.losses[-1][0] == history.step:
+        logging.info("Step %d: loss %.3f", *history.losses[-1])
+
+
+class Training:
+    """Trains one network in stages. Each has a checkpoint in `work`, from which it goes on."""
+
+    def __init__(
+        self,
+        name: str,
+        network: CompactNetwork,
+        validator: Validator,
+        style: Style,
+        work: Path,
+        device: str,
+    ) -> None:
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+        work.mkdir(parents=True, exist_ok=True)
+        self.name, self.network, self.validator, self.style = name, network, validator, style
+        self.work, self.device = work, choose_device(device)
+        self._stages: list[dict[str, Any]] = []
+
+    def stage(
+        self, shares: Iterable[tuple[float, Iterable[Field]]], steps: int, schedule: Schedule
+    ) -> None:
+        """Train on groups of fields, each of which gets its share of the crops."""
+        checkpoint = self.work / f"{self.name}-{len(self._stages) + 1}.checkpoint"
+        with scratch_file(self.work) as file:
+            store = FieldStore(file)
+            groups = [
+                (share, [store.append(f) for f in fields]) for share, fields in shares if share
+            ]
+            task = CompactTask(
+                self.network, Sampler(store, self.style, groups), self.validator, schedule
+            )
+            history = fit(task, Budget(steps), self.device, checkpoint, self.name, _report)
+        logging.info("Stage %d: %s", len(self._stages) + 1, history.best)
+        done = {"steps": history.step, "seconds": round(history.seconds), "losses": history.losses}
+        self._stages.append(asdict(schedule) | done)
+
+    def _calibrated(self) -> tuple[CompactNetwork, float, Validation]:
+        """Scale all outlines for the best validation PQ: as trained, they are a little small."""
+        trials = []
+        for scale in _OUTLINE_SCALES:
+            scaled = copy.deepcopy(self.network)
+            assert scaled.head.bias is not None
+            scaled.head.bias.data[LOG_RAYS] += math.log(scale)
+            trials.append((scaled, scale, self.validator(scaled, self.device)))
+        return max(trials, key=lambda t: mean(f["PQ"] for f in t[2].figures.values() if "PQ" in f))
+
+    def ship(
+        self,
+        out: Path,
+        data: list[dict[str, Any]],
+        start: Model | None = None,
+        calibrate: bool = False,
+        **about: Any,
+    ) -> None:
+        """Write the model. `about` holds the parts of its card that training does not give."""
+        network, scale, scores = (
+            self._calibrated()
+            if calibrate
+            else (self.network, 1.0, self.validator(self.network, self.device))
+        )
+        card = ModelCard(
+            name=self.name,
+            recipe="compact",
+            stain=str(self.style.stain),
+            pixel_size_um=PIXEL_SIZE_UM,
+            network={"widths": WIDTHS},
+            licence=NON_COMMERCIAL,
+            thresholds=scores.thresholds,
+            training_data=data + (start.card.inherited_data() if start else []),
+            training={
+                "started_from": start.card.name if start else "scratch",
+                "outline_scale": scale,
+                **self.style._asdict(),
+                "stages": self._stages,
+            },
+            validation=scores.figures,
+            **about,
+        )
+        save_model(out, card, network)
+        logging.info("Wrote %s, with outlines scaled by %s: %s", out, scale, scores)
