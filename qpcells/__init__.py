@@ -11,6 +11,7 @@ from qpcells.core.errors import PartlyFailedError, QpcellsError
 if TYPE_CHECKING:
     from qpcells.models.store import list_models
     from qpcells.workflows.cells import cells
+    from qpcells.workflows.convert import convert
     from qpcells.workflows.demo import demo
     from qpcells.workflows.doctor import doctor
     from qpcells.workflows.evaluate import evaluate
@@ -25,7 +26,10 @@ if TYPE_CHECKING:
     from qpcells.workflows.review import review
     from qpcells.workflows.scripts import scripts
     from qpcells.workflows.setup import setup
+    from qpcells.workflows.stain import stain
+    from qpcells.workflows.teach import teach
     from qpcells.workflows.train import train
+    from qpcells.workflows.transfer import transfer
     from qpcells.workflows.undo import undo
 
 __version__ = "0.1.0"
@@ -34,6 +38,7 @@ __all__ = [
     "QpcellsError",
     "cells",
     "classify",
+    "convert",
     "demo",
     "doctor",
     "evaluate",
@@ -49,7 +54,10 @@ __all__ = [
     "review",
     "scripts",
     "setup",
+    "stain",
+    "teach",
     "train",
+    "transfer",
     "undo",
 ]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import qpcells
-from qpcells.commands import learning, markers, projects
+from qpcells.commands import learning, markers, projects, teaching
 from qpcells.terminal.output import prepare
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.add_typer(projects.app)
 app.add_typer(learning.app)
 app.add_typer(markers.app)
+app.add_typer(teaching.app)
 
 
 def _show_version(wanted: bool) -> None:

@@ -9,18 +9,18 @@ _KINDS = ("CD3", "CD3 CD8", "CD20", "CD68", "PanCK", "")
 _SPACING_PX, _CAMERA_OFFSET = 21, 100
 
 
-def render_multiplex(width, height, seed=0):
+def render_multiplex(width, height, seed=0, channels=CHANNELS, positives=_KINDS):
     """Return (channels, H, W) pixels, and each cell's centre and positive markers."""
-    rng, planes = np.random.default_rng(seed), np.zeros((len(CHANNELS), height, width), np.float32)
+    rng, planes = np.random.default_rng(seed), np.zeros((len(channels), height, width), np.float32)
     grid = np.mgrid[20 : width - 20 : _SPACING_PX, 20 : height - 20 : _SPACING_PX].reshape(2, -1).T
     centres = grid + rng.integers(-3, 4, grid.shape)
     centres = centres[np.hypot(*(2 * centres / (width, height) - 1).T) < 0.95]
-    kinds = [_KINDS[at] for at in rng.integers(len(_KINDS), size=len(centres))]
+    kinds = [positives[at] for at in rng.integers(len(positives), size=len(centres))]
     for (x, y), kind in zip(centres.tolist(), kinds, strict=True):
         axes, turn = rng.integers(5, 8, 2), rng.uniform(0, 180)
         cv2.ellipse(planes[0], (x, y), axes.tolist(), turn, 0, 360, (rng.uniform(0.6, 1),), -1)
         for marker in kind.split():
-            plane, level = planes[CHANNELS.index(marker)], rng.uniform(0.6, 1)
+            plane, level = planes[channels.index(marker)], rng.uniform(0.6, 1)
             cv2.ellipse(plane, (x, y), (axes + 2).tolist(), turn, 0, 360, (level,), -1)
             cv2.ellipse(plane, (x, y), (axes - 1).tolist(), turn, 0, 360, (0.4 * level,), -1)
     for plane in planes:

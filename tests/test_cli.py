@@ -15,7 +15,7 @@ from tests.support import FIXTURES, Study
 PACKAGE = Path(qpcells.__file__).parent
 LAYERS = [
     {"core"},
-    {"projects", "slides", "models", "evaluation", "analysis", "reports", "markers"},
+    {"projects", "slides", "models", "evaluation", "analysis", "reports", "markers", "stains"},
     {"inference", "datasets"},
     {"training"},
     {"workflows"},

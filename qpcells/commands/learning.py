@@ -11,14 +11,19 @@ from qpcells.commands.options import (
     Channels,
     Device,
     DryRun,
+    Fold,
     Images,
+    LeaveOut,
+    MinPpv,
     MissingPixelSize,
     Nuclear,
     ProjectArgument,
     Regions,
     Slides,
+    Stratify,
     Subtract,
     SubtractFactor,
+    Translate,
     Type,
 )
 from qpcells.terminal import learning
@@ -107,12 +112,15 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="compact (the default), resnet18, resnet18-batchnorm, unet, fcn, yollo or lsm.",
+            help="compact (the default), resnet18, resnet18-batchnorm, unet, fcn, yollo, lsm, "
+            "hovernet, hovernet-fast, hovernet-narrow or cyclegan.",
         ),
     ] = None,
     settings: Annotated[
         str | None,
-        typer.Option(metavar="fast|paper", help="For unet, fcn, yollo and lsm; by default fast."),
+        typer.Option(
+            metavar="fast|paper", help="For unet, fcn, yollo, lsm and cyclegan; by default fast."
+        ),
     ] = None,
     start: Annotated[
         str | None,
@@ -127,14 +135,25 @@ def train(
     folds: Annotated[
         int | None, typer.Option(metavar="N", help="Cross-validate by patient.")
     ] = None,
-    stratify: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY", help="Each fold must hold every value of this metadata."),
-    ] = None,
+    fold: Fold = None,
+    stratify: Stratify = None,
     folds_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Reuse these folds, or save them here.")
     ] = None,
     class_map: ClassMap = None,
+    leave_out: LeaveOut = None,
+    like: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="SOURCE", help="CycleGAN: the H&E whose look it learns."),
+    ] = None,
+    per: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", help="CycleGAN: one model for each value, as of site."),
+    ] = None,
+    channel: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="CycleGAN: only this channel; may be repeated."),
+    ] = None,
     type: Type = None,
     pixel_size: DatasetPixelSize = None,
     slides: Slides = None,
@@ -154,6 +173,11 @@ def train(
                 start=start,
                 minutes=minutes,
                 folds=folds,
+                fold=fold,
+                leave_out=leave_out,
+                like=like,
+                per=per,
+                channels=channel,
                 stratify=stratify,
                 folds_file=folds_file,
                 class_map=class_map,
@@ -185,6 +209,15 @@ def evaluate(
             help="May be repeated. With none, a project's detections are scored.",
         ),
     ] = None,
+    classifier: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Names the cells that each --model finds."),
+    ] = None,
+    translate: Translate = None,
+    patient: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this patient, from any split.")
+    ] = None,
+    leave_out: LeaveOut = None,
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Where the page and the JSON go.")
     ] = Path("evaluation"),
@@ -220,6 +253,10 @@ def evaluate(
         lambda: qpcells.evaluate(
             source,
             model=model,
+            classifier=classifier,
+            translate=translate,
+            patients=patient,
+            leave_out=leave_out,
             out=out,
             split=split,
             by=by,
@@ -243,6 +280,7 @@ def classify(
     image: Images = None,
     region: Regions = None,
     balanced: Balanced = False,
+    min_ppv: MinPpv = 0.3,
     slides: Slides = None,
     pixel_size: MissingPixelSize = None,
     device: Device = "auto",
@@ -256,6 +294,7 @@ def classify(
             images=image,
             regions=region,
             balanced=balanced,
+            min_ppv=min_ppv,
             slides=slides,
             pixel_size_um=pixel_size,
             device=device,

@@ -1,6 +1,5 @@
 """Commands for multiplexed fluorescence."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +12,9 @@ from qpcells.commands.options import (
     MissingPixelSize,
     ProjectArgument,
     Regions,
+    Rules,
     Slides,
+    Thresholds,
 )
 from qpcells.terminal.output import run, say
 
@@ -23,15 +24,8 @@ app = typer.Typer()
 @app.command()
 def gate(
     project: ProjectArgument,
-    rules: Annotated[
-        str, typer.Option(metavar="immune|intestine|FILE", help="What turns markers into classes.")
-    ] = "immune",
-    thresholds: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="TABLE", help="Rows of image, marker, threshold. With none, they are proposed."
-        ),
-    ] = None,
+    rules: Rules = "immune",
+    thresholds: Thresholds = None,
     compartment: Annotated[
         str | None,
         typer.Option(

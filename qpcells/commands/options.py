@@ -51,3 +51,26 @@ Subtract = Annotated[
     typer.Option(metavar="CHANNEL", help="Fluorescence: subtract this autofluorescence channel."),
 ]
 SubtractFactor = Annotated[float, typer.Option(metavar="K", help="Subtract it K times.")]
+Rules = Annotated[
+    str, typer.Option(metavar="immune|intestine|FILE", help="What turns markers into classes.")
+]
+Thresholds = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="TABLE", help="Rows of image, marker, threshold. With none, they are proposed."
+    ),
+]
+Stratify = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY", help="Each fold must hold every value of this metadata."),
+]
+Fold = Annotated[int | None, typer.Option(metavar="K", help="Only this one of the folds.")]
+Translate = Annotated[
+    str | None, typer.Option(metavar="MODEL|macenko", help="Show the network H&E in another look.")
+]
+MinPpv = Annotated[
+    float, typer.Option(metavar="P", help="Report a class of lower validated PPV as its parent.")
+]
+LeaveOut = Annotated[
+    list[str] | None, typer.Option(metavar="CLASS", help="Take these labels as background.")
+]

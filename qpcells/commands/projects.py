@@ -13,6 +13,7 @@ from qpcells.commands.options import (
     DryRun,
     Images,
     Json,
+    MinPpv,
     MissingPixelSize,
     Nuclear,
     ProjectArgument,
@@ -20,6 +21,7 @@ from qpcells.commands.options import (
     Slides,
     Subtract,
     SubtractFactor,
+    Translate,
     Type,
 )
 from qpcells.terminal import results
@@ -91,6 +93,8 @@ def infer(
         float | None,
         typer.Option(metavar="UM", help="Grow nuclei into cells. Fluorescence gets 2 by default."),
     ] = None,
+    translate: Translate = None,
+    min_ppv: MinPpv = 0.3,
     image: Images = None,
     image_id: Annotated[
         list[int] | None, typer.Option(metavar="ID", help="Only the image with this ID.")
@@ -138,6 +142,8 @@ def infer(
                 subtract=subtract,
                 subtract_factor=subtract_factor,
                 expansion_um=expansion,
+                translate=translate,
+                min_ppv=min_ppv,
                 images=image,
                 image_ids=image_id,
                 regions=region,

@@ -42,14 +42,16 @@ class CellIndex:
         class_names: Sequence[str],
         plane: Plane,
     ) -> "CellIndex":
-        """Describe plain detections, with new IDs."""
-        count = len(xy_px)
+        """Describe plain detections, with new IDs. Classes of one name become one."""
+        count, names = len(xy_px), tuple(dict.fromkeys(class_names))
+        if len(names) < len(class_names):
+            class_index = np.array([names.index(name) for name in class_names])[class_index]
         return cls(
             ids=new_ids(count),
             xy_px=xy_px,
             planes=np.tile(np.array(plane, np.int32), (count, 1)),
             class_index=class_index.astype(np.int32),
-            class_names=tuple(class_names),
+            class_names=names,
             kinds=np.zeros(count, np.uint8),
             marked=np.zeros(count, bool),
         )

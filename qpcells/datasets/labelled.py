@@ -1,7 +1,8 @@
 """A labelled image, whatever it came from."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 import cv2
@@ -55,6 +56,17 @@ class Labels:
             else int(np.count_nonzero(np.bincount(self.instances.ravel())[1:]))
         )
 
+    def without(self, unwanted: Callable[[str], bool]) -> "Labels":
+        """Turn the labels of some classes into background."""
+        kept = np.array([not (name and unwanted(name)) for name in self.names], bool)
+        numbers = np.append(0, np.cumsum(kept) * kept).astype(np.int32)
+        return replace(
+            self,
+            xy_px=self.xy_px[kept],
+            names=list(compress(self.names, kept)),
+            instances=None if self.instances is None else numbers[self.instances],
+        )
+
     def is_known(self, xy_px: NDArray[np.floating]) -> NDArray[np.bool_]:
         """Mark the points that lie where every nucleus is labelled."""
         return within(self.known, xy_px)
@@ -81,6 +93,9 @@ class LabelledImage:
     """Keys are in lower case."""
     stains: Stains | None = None
     """Its project's stain vectors."""
+
+    def without(self, unwanted: Callable[[str], bool]) -> "LabelledImage":
+        return replace(self, labels=lambda: self.labels().without(unwanted))
 
 
 def read_picture(path: Path, flags: int = cv2.IMREAD_COLOR_RGB | _AS_STORED) -> NDArray:

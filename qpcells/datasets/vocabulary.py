@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qpcells.core.classes import class_parts, tidy_class
 from qpcells.core.errors import QpcellsError
-from qpcells.core.tables import read_table
+from qpcells.core.tables import from_text, read_table
 
 Meanings = Mapping[str, Sequence[str]]
 
@@ -28,7 +28,7 @@ def _words(name: str) -> list[str]:
 
 
 def meanings_of(labels: Iterable[str], classes: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Match by name, then as a base class, then by last name, then by a few common synonyms.
+    """Match by name, then as a base class, then by last or middle name, then by a few synonyms.
 
     >>> meanings_of(["inflammatory", "dead"], ["Tumor", "Immune cells: B", "Immune cells: T"])
     {'inflammatory': ('Immune cells: B', 'Immune cells: T')}
@@ -37,6 +37,7 @@ def meanings_of(labels: Iterable[str], classes: Sequence[str]) -> dict[str, tupl
         lambda label, name: name == label,
         lambda label, name: name[: len(label)] == label or label[: len(name)] == name,
         lambda label, name: name[-1] == label[-1] and 1 in (len(name), len(label)),
+        lambda label, name: len(label) == 1 and label[0] in name,
         lambda label, name: (
             len(label) == 1 and _BROADER.get(label[0], label[0]) == _BROADER.get(name[0], name[0])
         ),
@@ -74,7 +75,7 @@ def read_class_map(path: Path, classes: Sequence[str] | None = None) -> dict[str
     )
     meanings: dict[str, tuple[str, ...]] = {}
     columns = (table.column(table.header.index(name)) for name in ("label", "class"))
-    for row, label, name in zip(table.rows, *columns, strict=True):
+    for row, label, name in zip(table.rows, *(map(from_text, c) for c in columns), strict=True):
         found = meanings_of([name], classes or [tidy_class(name)]).get(name, ())
         if classes and name and not found:
             raise table.error(row, f"there is no class '{name}'. Use one of: {', '.join(classes)}.")
@@ -83,3 +84,11 @@ def read_class_map(path: Path, classes: Sequence[str] | None = None) -> dict[str
     if not meanings:
         raise QpcellsError(f"{path} has no rows. Add one for each label.")
     return meanings
+
+
+def among(classes: Iterable[str]) -> Callable[[str], bool]:
+    """Return a test for whether a label is one of these classes, or derived from one."""
+    wanted = [_words(name) for name in classes]
+    return lambda label: any(
+        _words(label)[: len(w)] == w or _words(label)[-1:] == w for w in wanted
+    )

@@ -53,6 +53,8 @@ def analyse(
         if isinstance(pixels, NuclearSignal) and detector.takes_floats
         else pixels.read
     )
+    if plan.translation:
+        read = plan.translation.of(slide, plan.image.metadata, detector.device)
     stains = signals if isinstance(signals, Stains) else None
     scanner = Scanner(
         read,
@@ -61,6 +63,7 @@ def analyse(
         detector,
         plan.model_classes,
         stains if plan.expansion_um is None else None,
+        slide.read if plan.translation else None,
     )
     # Threads that wait for a GPU use no core, so a batch's worth more keep both busy.
     found = scanner.scan(tiles, workers + (0 if on_cpu else GPU_BATCH))

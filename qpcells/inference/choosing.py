@@ -6,10 +6,11 @@ from qpcells.core.classes import NUCLEUS
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import Description, ImageEntry, ImageType, PixelSize
 from qpcells.core.stains import H_AND_E, H_DAB, Stains
+from qpcells.inference.looks import Translation
 from qpcells.inference.scope import Selection
 from qpcells.inference.signals import ChannelRequest
 from qpcells.markers.ihc import USUAL_THRESHOLDS, Call, Marker, is_call
-from qpcells.models.store import LYMPHOCYTES, Model, shipped_model
+from qpcells.models.store import LEAST_PPV, LYMPHOCYTES, Model, shipped_model
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.slides.overview import Looks
 
@@ -28,8 +29,14 @@ class Request:
     dab_thresholds: tuple[float, ...] = ()
     channels: ChannelRequest = field(default_factory=ChannelRequest)
     expansion_um: float | None = None
+    least_ppv: float = LEAST_PPV
+    translation: Translation | None = None
 
     def __post_init__(self) -> None:
+        if not 0 <= self.least_ppv <= 1:
+            raise QpcellsError(
+                f"--min-ppv {self.least_ppv:g} is not between 0 and 1. The usual one is 0.3."
+            )
         if self.dab_thresholds:
             Call(thresholds=self.dab_thresholds)
         if self.expansion_um is not None and not 0 <= self.expansion_um <= 30:

@@ -1,5 +1,6 @@
 """Classify cells that were found already."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,13 +12,13 @@ from qpcells.core.cells import CellIndex
 from qpcells.core.pixels import Rgb
 from qpcells.inference.detector import one_thread_each
 from qpcells.inference.tiling import tiles_around
-from qpcells.models.compact.layout import CLASS_LOGITS, MARGIN_PX
+from qpcells.models.compact.layout import MARGIN_PX
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import Device
-from qpcells.models.finding import normalise
+from qpcells.models.finding import Finder, normalise
+from qpcells.models.hovernet.network import HoverNet
 from qpcells.models.resnet import cut_patches
 from qpcells.models.store import Model
-from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.slide import Slide
 
 _PATCHES_A_BATCH = 256
@@ -34,11 +35,12 @@ class Classifier:
             balanced,
         )
         network = model.network().eval()
-        self._network = network.folded() if isinstance(network, CompactNetwork) else network
+        self._network = network.folded() if isinstance(network, Finder) else network
+        self._margin_px = network.margin_px if isinstance(network, Finder) else MARGIN_PX
         device.place(self._network)
 
     def classify(
-        self, slide: Slide, cells: CellIndex, workers: int, glow: NuclearSignal | None = None
+        self, slide: Slide, cells: CellIndex, workers: int, read: Callable[..., Rgb] | None = None
     ) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         """Return each cell's class and its probability."""
         scale = slide.scale(self._pixel_size_um)
@@ -46,14 +48,14 @@ class Classifier:
 
         def work(job: tuple) -> None:
             tile, rows = job
-            corner = np.array([tile.left, tile.top]) - MARGIN_PX
-            rgb = (glow or slide).read(
+            corner = np.array([tile.left, tile.top]) - self._margin_px
+            rgb = (read or slide.read)(
                 scale,
                 tile.plane,
                 int(corner[0]),
                 int(corner[1]),
-                tile.width + 2 * MARGIN_PX,
-                tile.height + 2 * MARGIN_PX,
+                tile.width + 2 * self._margin_px,
+                tile.height + 2 * self._margin_px,
             )
             best = (
                 self._logits(rgb, cells.xy_px[rows] / scale.step_px - corner)
@@ -69,11 +71,11 @@ class Classifier:
     @torch.inference_mode()
     def _logits(self, rgb: Rgb, xy_px: NDArray[np.float64]) -> torch.Tensor:
         where, dtype = self._device.where, self._device.dtype
-        if isinstance(self._network, CompactNetwork):
-            logits = self._network(normalise(torch.from_numpy(rgb)[None].to(where), dtype))[
-                :, CLASS_LOGITS
-            ]
-            places = torch.from_numpy(2 * xy_px / rgb.shape[1::-1] - 1).float().to(where)
+        if isinstance(self._network, CompactNetwork | HoverNet):
+            x = normalise(torch.from_numpy(rgb)[None].to(where), dtype)
+            logits, inset = self._network.class_logits(x)
+            shares = (xy_px - inset) / (np.array(rgb.shape[1::-1]) - 2 * inset)
+            places = torch.from_numpy(2 * shares - 1).float().to(where)
             return functional.grid_sample(logits.float(), places[None, None], align_corners=False)[
                 0, :, 0
             ].T

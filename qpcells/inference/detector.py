@@ -13,7 +13,7 @@ from qpcells.core.pixels import Rgb
 from qpcells.inference.tiling import REACH_PX
 from qpcells.models.devices import Device
 from qpcells.models.finding import Nuclei, normalise
-from qpcells.models.store import MESMER, POINT_RECIPES, Model
+from qpcells.models.store import MESMER, Model
 
 GPU_BATCH = 8
 
@@ -41,7 +41,7 @@ class Detector:
             self._network.margin_px,
             self._network.largest_tile_px,
         )
-        self.draws_outlines = model.card.recipe not in POINT_RECIPES
+        self.draws_outlines = self._network.draws_outlines
         self.reach_px = REACH_PX if self.draws_outlines else 0
 
     @contextmanager

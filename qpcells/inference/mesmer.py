@@ -5,18 +5,17 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.raster import STORED_RAYS, cast_rays, label_centres
 from qpcells.inference.detector import Detector
 from qpcells.inference.tiling import REACH_PX
-from qpcells.models.compact.layout import RAY_DIRECTIONS, RAYS
 from qpcells.models.devices import Device
-from qpcells.models.finding import Nuclei
+from qpcells.models.finding import Nuclei, nuclei_of_labels
 from qpcells.models.mesmer import environment, worker
 from qpcells.models.store import Model
 
@@ -71,13 +70,7 @@ class MesmerDetector(Detector):
         )
 
     def detect(self, rgb: NDArray, corner_px: tuple[int, int]) -> Nuclei:
-        empty = rgb.max() < _FAINTEST
-        labels, xy, _ = label_centres(np.zeros(rgb.shape, np.int32) if empty else self._labels(rgb))
-        sums, areas = (np.bincount(labels.ravel(), w, len(xy) + 1)[1:] for w in (rgb.ravel(), None))
-        rays = np.maximum(cast_rays(labels, xy)[:, :: STORED_RAYS // RAYS], 1)
-        xy, core = xy - self.margin_px, np.array(rgb.shape[::-1]) - 2 * self.margin_px
-        kept = ((xy >= 0) & (xy < core)).all(axis=1) & (sums >= _FAINTEST * areas)
-        whole, part = np.divmod(xy[kept], 1)
-        unscored = np.full((len(whole), 1), np.nan, np.float32)
-        outlines = part[:, None] + rays[kept, :, None] * RAY_DIRECTIONS
-        return Nuclei(whole.astype(np.int64), outlines, unscored[:, 0], unscored)
+        labels = np.zeros(rgb.shape, np.int32) if rgb.max() < _FAINTEST else self._labels(rgb)
+        found = nuclei_of_labels(labels, self.margin_px, rgb, rgb[None], _FAINTEST)
+        unscored = np.full_like(found.class_probabilities, np.nan)
+        return replace(found, score=unscored[:, 0], class_probabilities=unscored)

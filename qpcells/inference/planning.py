@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shapely.geometry.base import BaseGeometry
 
-from qpcells.core.classes import NUCLEUS
+from qpcells.core.classes import NUCLEUS, class_colour
 from qpcells.core.errors import QpcellsError
 from qpcells.core.fluorescence import Brightness
 from qpcells.core.images import Description, ImageEntry, ImageType, PixelSize
@@ -19,6 +19,7 @@ from qpcells.inference.choosing import (
     choose_stains,
     choose_type,
 )
+from qpcells.inference.looks import Translation
 from qpcells.inference.scope import Scope, Selection
 from qpcells.inference.signals import Channels, Signals
 from qpcells.markers.ihc import Call, Marker, marker_of
@@ -50,6 +51,8 @@ class ImagePlan:
     """Of a fluorescence image's nuclear signal."""
     marker: Marker | None
     call: Call | None
+    least_ppv: float
+    translation: Translation | None
     expansion_um: float | None
     """How far nuclei grow into cell objects; None if they stay plain detections."""
     selection: Selection
@@ -62,15 +65,16 @@ class ImagePlan:
     @property
     def model_classes(self) -> tuple[str, ...]:
         """Fluorescent cells stay unclassified until they are gated."""
-        classes = tuple(self.model.card.classes)
+        classes = tuple(self.model.card.reported(self.least_ppv))
         return ("",) if self.brightness and classes == (NUCLEUS,) else classes
 
     @property
     def colours(self) -> dict[str, Colour]:
         """The classes that its cells can get."""
+        names = list(dict.fromkeys(self.model_classes))
         if self.call:
-            return self.call.colours(self.model_classes)
-        return self.model.card.colours if any(self.model_classes) else {}
+            return self.call.colours(names)
+        return {name: class_colour(name, self.model.card.colours) for name in names if name}
 
     @property
     def area_mm2(self) -> float:
@@ -101,6 +105,12 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
     elif stain is ImageType.IHC:
         call, why_not = choose_call(request, model, marker)
         notes += filter(None, [why_not])
+    if request.translation:
+        own = request.translation.model_for(image.metadata)
+        if stain is not ImageType.HE or (own and own.card.channels):
+            raise QpcellsError(
+                "--translate takes H&E to another H&E look. For fluorescence, use `qpcells stain`."
+            )
     if expansion_um is None and (glow or (call and call.compartment != "Nucleus")):
         expansion_um = _EXPANSION_UM[stain]
     if image_type not in (None, trained_on):
@@ -143,6 +153,8 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
         brightness=glow.brightness if glow else None,
         marker=marker if stain is ImageType.IHC else None,
         call=call,
+        least_ppv=request.least_ppv,
+        translation=request.translation,
         expansion_um=expansion_um,
         selection=request.selection,
         tissue=tissue,

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from qpcells.inference.detector import Detector
 
 Job = TypeVar("Job")
+Result = TypeVar("Result")
 
 
 def usable_cores() -> int:
@@ -30,10 +31,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_order(work: Callable[[Job], Cells], jobs: Iterable[Job], workers: int) -> Iterator[Cells]:
+def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
     """Yield each job's result in order, keeping only a few jobs ahead."""
     with ThreadPoolExecutor(workers) as pool:
-        ahead: deque[Future[Cells]] = deque()
+        ahead: deque[Future[Result]] = deque()
         try:
             for job in jobs:
                 ahead.append(pool.submit(work, job))
@@ -55,6 +56,8 @@ class Scanner:
     class_names: tuple[str, ...]
     stains: Stains | None
     """With none, nothing is measured yet."""
+    original: Callable[..., NDArray] | None = None
+    """Gives the pixels to measure, if the detector's are translated."""
 
     def scan(self, tiles: Sequence[Tile], workers: int) -> Iterator[Cells]:
         with self.detector.running():
@@ -63,7 +66,8 @@ class Scanner:
     def cells_in(self, tile: Tile) -> Cells:
         corner, margin = np.array([tile.left, tile.top]), self.detector.margin_px
         size = tile.width + 2 * margin, tile.height + 2 * margin
-        rgb = self.read(self.scale, tile.plane, tile.left - margin, tile.top - margin, *size)
+        where = self.scale, tile.plane, tile.left - margin, tile.top - margin, *size
+        rgb = self.read(*where)
         nuclei = self.detector.detect(rgb, (tile.left, tile.top))
         rings = (nuclei.outline_px + (nuclei.cell_px + corner)[:, None]) * self.scale.step_px
         outlines = Outlines.of_rings(rings.round(2))
@@ -73,6 +77,7 @@ class Scanner:
             in_tile = (nuclei.outline_px + (nuclei.cell_px + margin)[:, None]).reshape(-1, 2)
             if self.detector.draws_outlines:
                 measurements |= measure_shapes(outlines, self.pixel_size)
+            rgb = self.original(*where) if self.original else rgb
             measurements |= measure_stains(in_tile, outlines.offsets, rgb, self.stains)
         measurements[CONFIDENCE] = nuclei.class_probabilities.max(axis=1)
         measurements[DETECTION_SCORE] = nuclei.score

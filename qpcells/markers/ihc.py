@@ -118,7 +118,7 @@ class Call:
         """Return the classes that a model's become, in the order that `apply` numbers them."""
         grades = ["Negative", *(["Positive"] if len(self.thresholds) == 1 else ["1+", "2+", "3+"])]
         return {
-            grade if name == NUCLEUS else f"{name}: {grade}": CALL_COLOURS[grade]
+            grade if name in (NUCLEUS, "") else f"{name}: {grade}": CALL_COLOURS[grade]
             for name in classes
             for grade in grades
         }

@@ -137,7 +137,7 @@ def append_proposals(path: Path, proposals: Sequence[Threshold]) -> None:
     write_whole(
         path,
         before
-        + b"\n" * (not before.endswith((b"\n", b"\r")))
+        + writer.dialect.lineterminator.encode() * (not before.endswith((b"\n", b"\r")))
         + text.getvalue().encode(errors="replace"),
     )
 

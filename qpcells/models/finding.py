@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from qpcells.core.pixels import Rgb
-from qpcells.models.compact.layout import ALIGN_PX
+from qpcells.core.raster import STORED_RAYS, cast_rays, label_centres
+from qpcells.models.compact.layout import ALIGN_PX, RAY_DIRECTIONS, RAYS
 from qpcells.models.devices import Device
 
 
@@ -27,8 +28,9 @@ class Nuclei:
 
 
 class Finder(nn.Module):
-    margin_px: ClassVar[int]
+    margin_px: int
     """Pixels further than this from a tile's core do not change the cells found in it."""
+    draws_outlines = True
     largest_tile_px: int | None = None
     """For a network whose activations would fill memory at the usual size."""
 
@@ -57,3 +59,25 @@ def find_nuclei(folded: Finder, rgb: Rgb, threshold: float, device: Device) -> N
     return replace(
         found, outline_px=found.outline_px + found.cell_px[:, None], cell_px=0 * found.cell_px
     )
+
+
+def nuclei_of_labels(
+    labels: NDArray[np.integer], margin_px: int, scores: NDArray, types: NDArray, threshold: float
+) -> Nuclei:
+    """Turn a tile's label image into star-shaped outlines, keeping those centred in its core.
+
+    A nucleus gets the means over its pixels of `scores` and of each of the maps in `types`.
+    """
+    numbered, xy, _ = label_centres(labels)
+    inside = np.nonzero(numbered)
+    areas, *sums = (
+        np.bincount(numbered[inside], w, len(xy) + 1)[1:]
+        for w in (None, *(m[inside] for m in (scores, *types)))
+    )
+    means = (np.array(sums) / areas).astype(np.float32)
+    rays = np.maximum(cast_rays(numbered, xy)[:, :: STORED_RAYS // RAYS], 1)
+    xy, core = xy - margin_px, np.array(labels.shape[::-1]) - 2 * margin_px
+    kept = ((xy >= 0) & (xy < core)).all(axis=1) & (means[0] >= threshold)
+    whole, part = np.divmod(xy[kept], 1)
+    outlines = part[:, None] + rays[kept, :, None] * RAY_DIRECTIONS
+    return Nuclei(whole.astype(np.int64), outlines, means[0, kept], means[1:, kept].T)

@@ -2,13 +2,14 @@
 
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from safetensors import SafetensorError, safe_open
 
-from qpcells.core.classes import NUCLEUS
+from qpcells.core.classes import NUCLEUS, class_parts
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import write_whole
 from qpcells.core.images import ImageType
@@ -16,17 +17,23 @@ from qpcells.core.objects import SAME_NUCLEUS_UM, Colour
 from qpcells.models.mesmer.environment import is_saved_model
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
+    from qpcells.models.cyclegan import Generator
     from qpcells.models.finding import Finder
 
 FORMAT_VERSION = 2
-"""Version 1 had no `finds`, and only the compact and ResNet recipes."""
+"""Version 1 had no `finds`, `ppv` or `channels`, and only the compact and ResNet recipes."""
 MODEL_SUFFIX = ".safetensors"
 SHIPPED_FOLDER = Path(__file__).with_name("weights")
 NUCLEI, LYMPHOCYTES = "nuclei", "lymphocytes"
-MESMER = "mesmer"
+MESMER, CYCLEGAN = "mesmer", "cyclegan"
+HOVERNET_RECIPES = ("hovernet", "hovernet-fast", "hovernet-narrow")
+LEAST_PPV = 0.3
+"""Below this, Remedios et al. took a class as not learned."""
 POINT_RECIPES = ("unet", "fcn", "yollo", "lsm")
+_OUR_FINDERS = ("compact", *POINT_RECIPES, *HOVERNET_RECIPES)
+_FOREIGN_SUFFIXES = (".tar", ".pth", ".pt")
 _METADATA_KEY = "qpcells"
 
 
@@ -55,6 +62,25 @@ class ModelCard:
     validation: dict[str, dict[str, float]] = field(default_factory=dict)
     finds: str = NUCLEI
     """All nuclei, or only the cells that a stain marks, as CD3 does lymphocytes."""
+    ppv: dict[str, float] = field(default_factory=dict)
+    """For each class that was validated, the share of its predictions that were right."""
+    channels: list[str] = field(default_factory=list)
+    """What a CycleGAN for fluorescence takes, in order."""
+
+    def reported(self, least_ppv: float) -> list[str]:
+        """Return the classes, each that was not learned as its parent, if it has one."""
+        weak = {name for name, ppv in self.ppv.items() if ppv < least_ppv}
+        return [
+            ": ".join(class_parts(name)[:-1]) if name in weak else name for name in self.classes
+        ]
+
+    def fallbacks(self, least_ppv: float) -> Iterator[str]:
+        for name, shown in zip(self.classes, self.reported(least_ppv), strict=True):
+            if shown != name:
+                yield (
+                    f"{name} has a PPV of only {self.ppv[name]:.2f} in validation, so it is "
+                    f"reported as {shown or 'unclassified'}. --min-ppv 0 keeps it."
+                )
 
     @property
     def colours(self) -> dict[str, Colour]:
@@ -70,9 +96,12 @@ class ModelCard:
     def __post_init__(self) -> None:
         colours = [bytes(colour) for colour in self.classes.values()]
         numbers = [self.pixel_size_um, *self.thresholds.values()]
-        if {len(colour) for colour in colours} != {3} or not all(0 < n < 100 for n in numbers):
+        coloured = {len(colour) for colour in colours} == {3} or self.recipe == CYCLEGAN
+        if not all(0 <= ppv <= 1 for ppv in self.ppv.values()):
+            raise ValueError("a PPV is a share")
+        if not coloured or not all(0 < n < 100 for n in numbers):
             raise ValueError("a model card needs classes with colours, a scale and thresholds")
-        if self.recipe in ("compact", *POINT_RECIPES) and "detection" not in self.thresholds:
+        if self.recipe in _OUR_FINDERS and "detection" not in self.thresholds:
             raise ValueError("a detector needs a threshold")
 
 
@@ -99,38 +128,56 @@ class Model:
     @property
     def finds_cells(self) -> bool:
         """The other models only classify cells that were found already."""
-        return self.card.recipe in ("compact", MESMER, *POINT_RECIPES)
+        return self.card.recipe in (*_OUR_FINDERS, MESMER)
 
     def finder(self) -> "Finder":
         """Load a model that `finds_cells`."""
         return cast("Finder", self.network())
 
-    def network(self) -> "nn.Module":
-        """Load the weights into a network, unfolded."""
+    def generator(self) -> "Generator":
+        """Load a CycleGAN's generator, for inference."""
+        return cast("Generator", self.network()).for_inference()
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.path.suffix.lower() in _FOREIGN_SUFFIXES and not _is_safetensors(self.path)
+
+    def weights(self) -> "dict[str, Tensor]":
         from safetensors.torch import load_file
 
-        from qpcells.models.compact.network import CompactNetwork
-        from qpcells.models.points import NETWORKS
-        from qpcells.models.resnet import PatchResNet
+        from qpcells.models.foreign import read_weights
 
         if self.card.recipe == MESMER:
             raise QpcellsError(
                 "Mesmer runs only in `qpcells infer`. To score it, run that, then `qpcells "
                 "evaluate` with no --model."
             )
-        network: nn.Module
         try:
-            if self.card.recipe in NETWORKS:
-                network = NETWORKS[self.card.recipe](**self.card.network)
-            else:
-                kind = CompactNetwork if self.finds_cells else PatchResNet
-                network = kind(len(self.card.classes), **self.card.network)
-            network.load_state_dict(load_file(self.path))
-        except (SafetensorError, RuntimeError, TypeError, ValueError) as error:
-            raise _damaged(self.path, "its weights do not fit its network") from error
-        if not all(weights.isfinite().all() for weights in network.state_dict().values()):
+            weights = read_weights(self.path) if self.is_foreign else load_file(self.path)
+        except SafetensorError as error:
+            raise _damaged(self.path, "it is cut short") from error
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise _damaged(self.path, "some of its weights are not numbers")
+        return weights
+
+    def network(self) -> "nn.Module":
+        """Load the weights into a network, unfolded."""
+        from qpcells.models.building import build
+
+        weights = self.weights()
+        try:
+            network = build(self.card.recipe, len(self.card.classes), self.card.network)
+            if self.is_foreign and "log_prior" in network.state_dict():
+                weights["log_prior"] = network.get_buffer("log_prior")
+            network.load_state_dict(weights)
+        except (RuntimeError, TypeError, ValueError, KeyError) as error:
+            raise _damaged(self.path, "its weights do not fit its network") from error
         return network
+
+
+def _is_safetensors(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
 
 
 def _damaged(path: Path, cause: str) -> QpcellsError:
@@ -166,6 +213,10 @@ def open_model(name_or_path: str | os.PathLike[str]) -> Model:
             f"There is no model '{name_or_path}'. "
             f"Give a model file, or one of: {', '.join([*sorted(shipped), MESMER])}."
         )
+    if path.suffix.lower() in _FOREIGN_SUFFIXES and not _is_safetensors(path):
+        from qpcells.models.foreign import describe  # this needs PyTorch, which is slow to import
+
+        return Model(path, ModelCard(**describe(path)))
     try:
         with safe_open(path, framework="numpy") as file:
             fields = json.loads((file.metadata() or {})[_METADATA_KEY])
@@ -191,6 +242,10 @@ def save_model(path: Path, card: ModelCard, network: "nn.Module") -> None:
 
 
 def require_classifier(model: Model) -> None:
+    if model.card.recipe == CYCLEGAN:
+        raise QpcellsError(
+            f"{model.path} translates stains. Pass it to `qpcells stain`, or as --translate."
+        )
     if len(model.card.classes) < 2:
         raise QpcellsError(
             f"{model.card.name} finds cells but has only one class, so it cannot classify them. "

@@ -1,7 +1,5 @@
 """The pages on which a person checks thresholds."""
 
-import base64
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -10,7 +8,7 @@ from numpy.typing import NDArray
 
 from qpcells.core.pixels import Rgb
 
-_BARS, _THUMB_PX = 80, 72
+_BARS, THUMB_PX = 80, 72
 
 
 @dataclass(frozen=True)
@@ -41,17 +39,8 @@ def thumbnail(marker: NDArray[np.floating], nuclear: NDArray[np.floating], outli
     """Show shares of a marker in green over nuclei in blue. The outline is in their pixels."""
     planes = np.stack([0.15 * nuclear, marker + 0.2 * nuclear, 0.8 * nuclear], axis=2)
     small = (255 * np.clip(np.nan_to_num(planes), 0, 1)).astype(np.uint8)
-    picture = cv2.resize(small, (_THUMB_PX, _THUMB_PX), interpolation=cv2.INTER_LINEAR)
-    ring = np.round(outline * _THUMB_PX / marker.shape[::-1] - 0.5).astype(np.int32)
+    picture = cv2.resize(small, (THUMB_PX, THUMB_PX), interpolation=cv2.INTER_LINEAR)
+    ring = np.round(outline * THUMB_PX / marker.shape[::-1] - 0.5).astype(np.int32)
     if len(ring):
         cv2.polylines(picture, [ring], True, (255, 255, 255), 1, cv2.LINE_AA)
     return np.asarray(picture, np.uint8)
-
-
-def strip(thumbnails: Sequence[Rgb]) -> str | None:
-    """Put pictures side by side, as a data address."""
-    if not thumbnails:
-        return None
-    row = np.hstack([np.pad(t, ((0, 0), (0, 2), (0, 0)), constant_values=255) for t in thumbnails])
-    encoded = cv2.imencode(".jpg", row[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 88])[1]
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.tobytes()).decode()

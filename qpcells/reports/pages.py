@@ -50,3 +50,9 @@ def write_evaluation(path: Path, figures: Mapping[str, Any]) -> None:
 
 def write_gating(path: Path, image: object, views: Mapping[str, Any], table: str) -> None:
     _write(path, "gating.html", image=image, views=views, table=table)
+
+
+def write_translation_card(
+    path: Path, card: object, source: str | None, target: str | None, sheet: Sequence[Mapping]
+) -> None:
+    _write(path, "translation.html", card=card, source=source, target=target, sheet=sheet)

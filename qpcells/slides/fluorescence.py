@@ -11,7 +11,7 @@ from shapely.geometry.base import BaseGeometry
 from qpcells.core.fluorescence import Brightness, as_picture
 from qpcells.core.objects import Plane
 from qpcells.core.pixels import Rgb
-from qpcells.slides.overview import Coarse, read_coarse
+from qpcells.slides.overview import Coarse, read_coarse, tissue_boxes
 from qpcells.slides.slide import Scale, Slide
 from qpcells.slides.tissue import glowing_mask, outline_of
 
@@ -47,6 +47,11 @@ class NuclearSignal:
         seen = self._slide.description
         return read_coarse(self._slide, self._sum, seen.default_plane, self._workers)
 
+    def where(self) -> Coarse:
+        """Return how much signal each place has, above what is usual."""
+        glow = np.nan_to_num(self._coarse.pixels, posinf=0, neginf=0)
+        return self._coarse._replace(pixels=np.maximum(glow - np.median(glow[::3, ::3]), 0))
+
     def tissue(self) -> BaseGeometry:
         (pixels, step_px, sample_um), seen = self._coarse, self._slide.description
         mask = glowing_mask(self.brightness.shares(pixels), sample_um)
@@ -58,19 +63,8 @@ class NuclearSignal:
         size = np.maximum(np.array([seen.width, seen.height]) // scale.step_px, 1).astype(int)
         if math.prod(size) <= _PATCHES * _PATCH_PX**2:
             return Brightness.of(self._sum(scale, seen.default_plane, 0, 0, *size.tolist()))
-        pixels, step_px, _ = self._coarse
-        glow = np.nan_to_num(pixels, posinf=0, neginf=0).astype(float)
-        summed = np.cumsum(np.maximum(glow - np.median(glow[::3, ::3]), 0))
-        spots = np.searchsorted(summed, (np.arange(_PATCHES) + 0.5) / _PATCHES * summed[-1])
-        centres = np.column_stack(np.unravel_index(spots, glow.shape)[::-1]) + 0.5
-        patch = np.minimum(_PATCH_PX, size)
-        corners = np.clip(centres * step_px / scale.step_px - patch / 2, 0, size - patch)
-        levels = np.array(
-            [
-                Brightness.of(self._sum(scale, seen.default_plane, *corner, *patch.tolist()))
-                for corner in corners.astype(int).tolist()
-            ]
-        )
+        boxes = tissue_boxes(self._slide, scale, _PATCHES, _PATCH_PX, self.where())
+        levels = np.array([Brightness.of(self._sum(scale, seen.default_plane, *b)) for b in boxes])
         return Brightness(
             float(np.quantile(levels[:, 0], 0.2)), float(np.quantile(levels[:, 1], 0.7))
         )

@@ -113,6 +113,27 @@ def read_coarse(slide: Slide, read: Callable[..., NDArray], plane: Plane, worker
     return Coarse(pixels, scale.step_px, scale.step_px[0] * seen.pixel_size.width_um)
 
 
+def tissue_boxes(
+    slide: Slide, scale: Scale, count: int, side_px: int, weights: Coarse | None = None
+) -> list[tuple[int, int, int, int]]:
+    """Spread boxes by `weights`, or else by the amount of stain. A small image is covered whole."""
+    seen = slide.description
+    width, height = size = np.maximum(
+        np.array([seen.width, seen.height]) // scale.step_px, 1
+    ).astype(int)
+    box = np.minimum(side_px, size)
+    corners = np.minimum(np.mgrid[0:width:side_px, 0:height:side_px].reshape(2, -1).T, size - box)
+    if len(corners) > count:
+        if weights is None:
+            rgb, *rest = read_coarse(slide, slide.read, seen.default_plane, 1)
+            weights = Coarse(np.clip(np.ptp(rgb, axis=2), 10, 40) - 10, *rest)  # type: ignore[arg-type]
+        summed = np.cumsum(weights.pixels + 1e-12, dtype=float)
+        spots = np.searchsorted(summed, (np.arange(count) + 0.5) / count * summed[-1])
+        centres = np.column_stack(np.unravel_index(spots, weights.pixels.shape)[::-1]) + 0.5
+        corners = np.clip(centres * weights.step_px / scale.step_px - box / 2, 0, size - box)
+    return [(x, y, int(box[0]), int(box[1])) for x, y in corners.astype(int).tolist()]
+
+
 def glance(slide: Slide, plane: Plane) -> Overview | None:
     """Return scattered patches, which show the colours for less than a whole overview costs.
 

@@ -57,6 +57,12 @@ def show_export(result: ExportResult) -> None:
 
 
 def show_train(result: TrainResult) -> None:
+    for model in result.translations:
+        kept = model.card.validation["validation"]["nucleus F1"]
+        say(
+            f"Wrote {model.path}, which keeps nuclei at F1 {kept:.3f}. Check its look in "
+            f"{model.page.name}."
+        )
     if not result.models:
         return
     say()

@@ -25,6 +25,9 @@ def _details(plan: ImagePlan) -> Iterator[str]:
         )
         yield f"Measuring {len(channels.measured)} of {len(channels.names)} channel(s){less}"
         yield from (f"'{wanted}' is the channel {name}" for wanted, name in channels.matches)
+    if plan.translation:
+        own = plan.translation.model_for(plan.image.metadata)
+        yield f"The network sees it through {own.card.name if own else 'Macenko normalisation'}"
     if plan.expansion_um is not None:
         yield f"Cells reach {plan.expansion_um:g} µm beyond their nuclei"
 

@@ -71,7 +71,7 @@ def show_infer(result: InferResult) -> None:
     totals = Counter(classes)
     for image in result.images:
         totals.update(image.counts)
-    found = totals.total()
+    found, classes = totals.total(), dict(totals)
     say()
     if len(result.images) > 1:
         rows = [
@@ -183,10 +183,16 @@ def show_models(models: list[Model]) -> None:
             f"{card.name}: the {card.recipe} network, for {card.stain} at {card.pixel_size_um} "
             "µm/px"
         )
-        say(f"Classes  {', '.join(card.classes)}")
+        named = (
+            name + (f" (PPV {card.ppv[name]:.2f})" if name in card.ppv else "")
+            for name in card.classes
+        )
+        say(f"Classes  {', '.join(named) or 'none'}")
         say(f"Tissue   {card.tissue}")
         say(f"Licence  {card.licence}")
         say()
+        if not card.training_data:
+            continue
         rows = []
         for data in card.training_data:
             scores = card.validation.get(data["dataset"], {})

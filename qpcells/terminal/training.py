@@ -8,6 +8,8 @@ from qpcells.workflows.train import TrainPlan, TrainProgress
 
 
 class TerminalTraining(Bar, TrainProgress):
+    _begun = False
+
     def planned(self, plan: TrainPlan) -> None:
         setup, counts = plan.setup, total(plan.images)
         outlined, lone = (
@@ -52,8 +54,10 @@ class TerminalTraining(Bar, TrainProgress):
             say(f"Split    {', '.join(parts)}" + f", {plan.how_split}" * (split is plan.splits[-1]))
         if self.dry_run:
             say(DRY_RUN)
-        self.begin(1)
 
     def advanced(self, share: float, history: History) -> None:
+        if not self._begun:
+            self._begun = True
+            self.begin(1)
         best = f", best score {history.best['score']:.3f}" if history.best else ""
         self.update(f"step {history.step:,}{best}", completed=share)

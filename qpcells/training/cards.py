@@ -7,7 +7,7 @@ from qpcells.core.objects import Colour
 from qpcells.datasets.labelled import ORIGIN_KEY
 from qpcells.models import imagenet
 from qpcells.models.store import ModelCard
-from qpcells.training.loop import History
+from qpcells.training.loop import History, Validation
 from qpcells.training.planning import Split, Surveyed, patients_of, total
 from qpcells.training.recipes import Prepared, Setup
 
@@ -99,4 +99,5 @@ def make_card(
         training=training,
         validation=figures,
         finds=setup.finds,
+        ppv=Validation(**history.best).ppv(setup.classes),
     )

@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from qpcells.core.classes import LYMPHOCYTE, NUCLEUS
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageType
 from qpcells.core.tables import column_name
-from qpcells.datasets.labelled import Labels
-from qpcells.datasets.vocabulary import Meanings, read_class_map
+from qpcells.datasets.vocabulary import read_class_map
 from qpcells.models.points import NETWORKS
-from qpcells.models.store import LYMPHOCYTES, NUCLEI, Model, open_model, shipped_model
+from qpcells.models.store import (
+    CYCLEGAN,
+    HOVERNET_RECIPES,
+    LYMPHOCYTES,
+    NUCLEI,
+    Model,
+    open_model,
+    shipped_model,
+)
 from qpcells.projects.project import PathLike
 from qpcells.training import planning, splits
 from qpcells.training.planning import Split, Surveyed
@@ -29,8 +33,11 @@ def choose_start(recipe: str | None, start: PathLike | None) -> tuple[str, Model
     model = open_model(start) if start and str(start).lower() != SCRATCH else None
     recipe = (recipe or (model.card.recipe if model else "compact")).lower()
     if recipe not in RECIPES:
-        raise QpcellsError(f"There is no recipe '{recipe}'. Use {', '.join(RECIPES)}.")
+        raise QpcellsError(f"There is no recipe '{recipe}'. Use {', '.join([*RECIPES, CYCLEGAN])}.")
     if model:
+        if model.card.recipe.partition("-")[0] == recipe.partition("-")[0] == "hovernet":
+            model.weights()  # an encoder alone is enough to start from
+            return recipe, model
         if model.card.recipe != recipe:
             raise QpcellsError(
                 f"{model.path} is a {model.card.recipe} model, not {recipe}. Leave out --recipe "
@@ -50,7 +57,9 @@ def choose_setup(
     settings: str | None,
 ) -> Setup:
     if settings and recipe not in NETWORKS:
-        raise QpcellsError(f"--settings is for the recipes {', '.join(NETWORKS)}. Leave it out.")
+        raise QpcellsError(
+            f"--settings is for the recipes {', '.join([*NETWORKS, CYCLEGAN])}. Leave it out."
+        )
     if (settings := (settings or "fast").lower()) not in SETTINGS:
         raise QpcellsError(f"There are no settings '{settings}'. Use {' or '.join(SETTINGS)}.")
     classes, meanings = planning.choose_classes(
@@ -74,6 +83,16 @@ def choose_setup(
             size,
             LYMPHOCYTES,
             settings,
+        )
+    if recipe in HOVERNET_RECIPES:
+        return Setup(
+            recipe,
+            model,
+            False,
+            classes or [NUCLEUS],
+            meanings,
+            stain,
+            model.card.pixel_size_um if model else 0.5,
         )
     if recipe != "compact":
         if len(classes) < 2:
@@ -109,21 +128,6 @@ def choose_setup(
         model.card.pixel_size_um if model else 0.5,
         finds,
     )
-
-
-def without_strangers(surveyed: Surveyed, meanings: Meanings) -> Surveyed:
-    """Drop the labels whose class means nothing, for a network that finds one class only."""
-    if all(name in meanings for name in surveyed.labels if name):
-        return surveyed
-
-    def labels() -> Labels:
-        whole = surveyed.image.labels()
-        kept = np.flatnonzero([not name or name in meanings for name in whole.names])
-        return Labels(
-            whole.xy_px[kept], [whole.names[at] for at in kept.tolist()], known=whole.known
-        )
-
-    return Surveyed.of(replace(surveyed.image, labels=labels), surveyed.source)
 
 
 def fold_splits(

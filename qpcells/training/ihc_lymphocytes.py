@@ -134,6 +134,7 @@ def main(
     run.stage(labels.shares(None, chosen), round(steps * (1 - sum(_ROUNDS))), schedule)
     for share in _ROUNDS:
         run.stage(labels.shares(run.network, chosen), round(steps * share), schedule)
+    run.average_stages()
     run.ship(
         out,
         [

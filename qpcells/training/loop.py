@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -31,6 +31,15 @@ class Validation:
     """Higher is better."""
     thresholds: dict[str, float]
     figures: dict[str, dict[str, float]]
+
+    def ppv(self, classes: Iterable[str]) -> dict[str, float]:
+        """Return each validated class's PPV, as the mean over the datasets that label it."""
+        found = {
+            c: [f[f"PPV {c}"] for f in self.figures.values() if f"PPV {c}" in f] for c in classes
+        }
+        return {
+            name: round(sum(values) / len(values), 4) for name, values in found.items() if values
+        }
 
 
 class Task(Protocol):
@@ -186,7 +195,9 @@ def fit(
     state = _State(task, device, checkpoint, signature)
     history, together = state.history, distributed.is_available() and distributed.is_initialized()
     if together:
-        network = nn.parallel.DistributedDataParallel(network)
+        network = nn.parallel.DistributedDataParallel(
+            network, broadcast_buffers=False, find_unused_parameters=True
+        )
     started = saved_at = time.monotonic()
     earlier_s, validation_s, recent = history.seconds, 0.0, []
 

@@ -86,6 +86,10 @@ class PatchTask:
             for n in validation.by_class
         ]
         self._held_out = torch.from_numpy(validation.read(np.concatenate(chosen)) / np.float32(255))
+        # Weighted so, the balanced sample stands for all the validation cells.
+        self._weights = torch.tensor(
+            [len(a) / max(len(n), 1) for a, n in zip(validation.by_class, chosen, strict=True)]
+        )
         self._truth = torch.from_numpy(np.repeat(np.arange(len(chosen)), [len(n) for n in chosen]))
 
     def batch(self, key: Sequence[int]) -> Sequence[Tensor]:
@@ -137,11 +141,24 @@ class PatchTask:
             for kind, name in enumerate(self._classes)
             if (true := self._truth == kind).any()
         }
+        called, weights = (
+            (logits + self.network.get_buffer("log_prior").cpu()).argmax(dim=1),
+            self._weights[self._truth],
+        )
+        precision = {
+            f"PPV {name}": float(
+                weights[(called == kind) & true].sum()
+                / weights[called == kind].sum().clamp(min=1e-9)
+            )
+            for kind, name in enumerate(self._classes)
+            if (true := self._truth == kind).any()
+        }
         figures = {
             "nuclei": len(found),
             "loss": loss,
             "mean class F1": mean_defined(list(scores.values())),
             **scores,
+            **precision,
         }
         return Validation(
             -loss, {}, {"balanced sample": {key: round(value, 4) for key, value in figures.items()}}

@@ -18,7 +18,7 @@ from qpcells.models.points.base import PointNetwork
 from qpcells.training.augment import adjust
 from qpcells.training.fields import Field, FieldStore
 from qpcells.training.loop import Validation
-from qpcells.training.optimiser import Schedule, make_optimisers
+from qpcells.training.optimiser import Schedule
 from qpcells.training.sampling import cut, turned
 from qpcells.training.validation import Validator
 
@@ -125,8 +125,6 @@ class PointTask:
 
     def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
         weights, rate, kind = self.network.parameters(), self.settings.rate, self.settings.optimiser
-        if kind == "muon":
-            return make_optimisers(self.network, rate, 0.0, dtype)
         if kind == "adam":
             return [torch.optim.Adam(weights, rate, fused=True)]
         return [torch.optim.SGD(weights, rate, _MOMENTUM, nesterov=kind == "nesterov")]

@@ -14,13 +14,20 @@ from qpcells.core.images import ImageType
 from qpcells.datasets.vocabulary import Meanings
 from qpcells.models.compact.network import WIDTHS, CompactNetwork
 from qpcells.models.devices import Device
+from qpcells.models.hovernet.network import FULL_WIDTH, INPUT_PX, NARROW_WIDTH, HoverNet
 from qpcells.models.imagenet import imagenet_weights
 from qpcells.models.points import NETWORKS
 from qpcells.models.resnet import PatchResNet
-from qpcells.models.store import NUCLEI, Model, pairing_radius_um, shipped_model
+from qpcells.models.store import HOVERNET_RECIPES, NUCLEI, Model, pairing_radius_um, shipped_model
 from qpcells.training.compact_task import CompactTask, Start
 from qpcells.training.counts import with_places
 from qpcells.training.fields import Field, FieldStore, load_field
+from qpcells.training.hovernet_task import (
+    PAPER_EPOCHS,
+    PAPER_HOVER_BATCH,
+    PAPER_STEP_PX,
+    HoverNetTask,
+)
 from qpcells.training.loop import Task, Validation
 from qpcells.training.optimiser import Schedule
 from qpcells.training.patch_task import PAPER_BATCH, PAPER_STEPS, Patches, PatchTask
@@ -33,6 +40,7 @@ _FROM_SCRATCH = Schedule()
 _FINE_TUNING = Schedule(
     crops_per_step=8, rate=0.002, weight_decay=0.01, falling_share=0.9, warm_up_steps=30
 )
+_HOVER_VALIDATION_PIXELS = 1e6
 _VALIDATION_PIXELS, _TEST_PIXELS, _POINT_VALIDATION_UM2 = 8e6, 64e6, 5e5
 
 
@@ -211,11 +219,69 @@ def _points(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Pr
     )
 
 
+def _hovernet(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Prepared:
+    if not any(surveyed.complete and surveyed.outlined for surveyed in split.training):
+        raise QpcellsError(
+            "HoVer-Net needs regions in which every nucleus is outlined. Correct our cells in "
+            "some, or gate them."
+        )
+    narrow, earlier = (
+        setup.recipe == "hovernet-narrow",
+        setup.start.card.network if setup.start else {},
+    )
+    options: dict[str, Any] = {
+        "mode": "original" if setup.recipe == "hovernet" else "fast",
+        "types": len(setup.classes) + 1,
+        "width": earlier.get("width", NARROW_WIDTH if narrow else FULL_WIDTH),
+        "enlarge": setup.pixel_size_um / 0.25,
+    }
+    network, store, pixels = HoverNet(**options), FieldStore(scratch), 0
+    if setup.start:
+        fresh, same = network.state_dict(), list(setup.start.card.classes) == setup.classes
+        fitting = {
+            k: v
+            for k, v in setup.start.weights().items()
+            if k in fresh and v.shape == fresh[k].shape
+        }
+        network.load_state_dict(
+            {k: v for k, v in fitting.items() if same or "tp.u0.conv" not in k}, strict=False
+        )
+    for field in setup.fields(s for s in split.training if not s.counted):
+        store.append(field)
+        pixels += field.rgb[..., 0].size
+    style, batch = (
+        Style(INPUT_PX[options["mode"]], stain=setup.stain),
+        2 if narrow else PAPER_HOVER_BATCH,
+    )
+    validator = _validator(setup, split.validation, _HOVER_VALIDATION_PIXELS)
+    epochs = PAPER_EPOCHS * (2 if setup.start else 1)
+    return Prepared(
+        HoverNetTask(
+            network,
+            Sampler(store, style),
+            validator,
+            setup.pixel_size_um,
+            batch,
+            narrow,
+            bool(setup.start),
+        ),
+        network=options,
+        settings={"batch": batch, **style._asdict()},
+        most_steps=max(math.ceil(epochs * pixels / PAPER_STEP_PX**2 / batch), 3000),
+        start=None,
+        score=lambda images, at: _validator(setup, images, _TEST_PIXELS)(
+            network, device, [at["detection"]]
+        ),
+        validations=3,
+    )
+
+
 RECIPES: dict[str, Callable[[Setup, Split, Device, BinaryIO], Prepared]] = {
     "compact": _compact,
     "resnet18": _resnet,
     "resnet18-batchnorm": _resnet,
     **dict.fromkeys(NETWORKS, _points),
+    **dict.fromkeys(HOVERNET_RECIPES, _hovernet),
 }
 
 

@@ -10,6 +10,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from qpcells.core.files import scratch_file
 from qpcells.datasets.folder import read_folder
 from qpcells.datasets.labelled import TRAIN, LabelledImage
@@ -115,6 +118,7 @@ class Training:
         self.name, self.network, self.validator, self.style = name, network, validator, style
         self.work, self.device = work, choose_device(device)
         self._stages: list[dict[str, Any]] = []
+        self._weights: list[dict[str, Tensor]] = []
 
     def stage(
         self, shares: Iterable[tuple[float, Iterable[Field]]], steps: int, schedule: Schedule
@@ -133,6 +137,12 @@ class Training:
         logging.info("Stage %d: %s", len(self._stages) + 1, history.best)
         done = {"steps": history.step, "seconds": round(history.seconds), "losses": history.losses}
         self._stages.append(asdict(schedule) | done)
+        self._weights.append(copy.deepcopy(self.network.state_dict()))
+
+    def average_stages(self) -> None:
+        """Take the mean of the stages' weights, which overfits a few patches less than the last."""
+        stacks = {k: torch.stack([w[k] for w in self._weights]) for k in self._weights[0]}
+        self.network.load_state_dict({k: stack.float().mean(dim=0) for k, stack in stacks.items()})
 
     def _calibrated(self) -> tuple[CompactNetwork, float, Validation]:
         """Scale all outlines for the best validation PQ: as trained, they are a little small."""
@@ -174,6 +184,7 @@ class Training:
                 "stages": self._stages,
             },
             validation=scores.figures,
+            ppv=scores.ppv(about["classes"]),
             **about,
         )
         save_model(out, card, network)

@@ -12,6 +12,7 @@ from qpcells.core.raster import paint_labels
 from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.datasets.vocabulary import Meanings
 from qpcells.evaluation.metrics import (
+    Fourfold,
     class_f1,
     detection_counts,
     f1_score,
@@ -98,8 +99,7 @@ class Validator:
 
         matrices = {t: {name: matrix(name, t) for name in found} for t in thresholds}
         scores = {
-            t: [headline(m, self._groups[name]) for name, m in matrices[t].items()]
-            for t in thresholds
+            t: [self._headline(name, m) for name, m in matrices[t].items()] for t in thresholds
         }
 
         def detection(threshold: float) -> float:
@@ -109,11 +109,19 @@ class Validator:
 
         best = max(thresholds, key=detection)
         figures = {
-            name: self._figures(name, matrices[best][name], found[name], best) for name in found
+            name: self._figures(
+                name, matrices[best][name], found[name] * network.draws_outlines, best
+            )
+            for name in found
         }
         return Validation(
             float(np.nan_to_num(mean_defined(scores[best]))), {"detection": best}, figures
         )
+
+    def _headline(self, name: str, matrix: NDArray[np.int64]) -> list[float]:
+        """With one class there is nothing to tell apart, so only detection is scored."""
+        detection, classes = headline(matrix, groups := self._groups[name])
+        return [detection, classes if len(groups.classes) > 1 else np.nan]
 
     def _count(
         self,
@@ -146,9 +154,9 @@ class Validator:
     def _figures(
         self, name: str, matrix: NDArray[np.int64], found: Sequence[Nuclei], threshold: float
     ) -> dict[str, float]:
-        groups, (detection, mean) = self._groups[name], headline(matrix, self._groups[name])
+        groups, (detection, mean) = self._groups[name], self._headline(name, matrix)
         qualities = []
-        for case, nuclei in zip(self._cases[name], found, strict=True):
+        for case, nuclei in zip(self._cases[name], found, strict=False):
             if case.labels.instances is not None and case.labels.known is None:
                 rings = (
                     nuclei.outline_px[nuclei.score >= threshold]
@@ -169,7 +177,15 @@ class Validator:
         scored = zip(
             groups.names, class_f1(groups.merged(matrix)), matrix.sum(axis=1), strict=False
         )
-        figures |= {f"F1 {group}": f1 for group, f1, labelled in scored if labelled}
+        figures |= {
+            f"F1 {group}": f1
+            for group, f1, labelled in scored
+            if labelled and len(groups.classes) > 1
+        }
+        for number, group in enumerate(groups.names):
+            table = Fourfold.of(groups.merged(matrix), number, number)
+            if table.tp + table.fn and len(groups.classes) > 1:
+                figures[f"PPV {group}"] = np.nan_to_num(table.ppv)
         return {
             key: round(float(value), 4) for key, value in figures.items() if not np.isnan(value)
         }

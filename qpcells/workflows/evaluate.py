@@ -23,9 +23,10 @@ from qpcells.datasets.labelled import (
     LabelledImage,
     Labels,
 )
-from qpcells.datasets.vocabulary import meanings_of, read_class_map
+from qpcells.datasets.vocabulary import among, meanings_of, read_class_map
 from qpcells.evaluation.scoring import Counts, Groups, Objects, count_region
 from qpcells.evaluation.summary import Figures, Region, compare_strata, summarise
+from qpcells.inference.looks import Translation
 from qpcells.models.store import NUCLEI, open_model, pairing_radius_um
 from qpcells.projects.project import PathLike, Project
 from qpcells.reports.pages import write_evaluation
@@ -68,6 +69,10 @@ def evaluate(
     source: PathLike,
     *,
     model: PathLike | Iterable[PathLike] | None = None,
+    classifier: PathLike | Iterable[PathLike] | None = None,
+    translate: PathLike | None = None,
+    patients: str | Iterable[str] | None = None,
+    leave_out: str | Iterable[str] | None = None,
     out: PathLike | None = None,
     split: str | None = None,
     by: str | Iterable[str] | None = None,
@@ -95,6 +100,12 @@ def evaluate(
         raise QpcellsError(
             f"{path} is not a project, so it has no detections to score. Pass --model."
         )
+    second = [name and open_model(name) for name in listed(classifier) or [None] * len(models)]
+    if len(second) != len(models) or (translate and not models):
+        raise QpcellsError(
+            "--classifier and --translate go with --model: give one classifier for each."
+        )
+    translation = Translation(Path(translate)) if translate else None
     with ExitStack() as resources:
         predictions: list[Predictions] = []
         if models:
@@ -104,9 +115,18 @@ def evaluate(
                 ProjectLabels(Project(path), resources, listed(slides), pixel_size_um)
             )
             predictions, images = [stored], stored.images
-        split, images = _choose_split(images, split, path)
+        if patients:
+            split, images = "held-out", _of_patients(images, listed(patients), path)
+        else:
+            split, images = _choose_split(images, split, path)
+        images = [
+            image.without(among(listed(leave_out))) if leave_out else image for image in images
+        ]
         counts = Counter(name for image in images for name in image.labels().names)
-        predictions += [ModelPredictions(m, device, at_labels, balanced, counts) for m in models]
+        predictions += [
+            ModelPredictions(m, device, at_labels, balanced, counts, c, translation)
+            for m, c in zip(models, second, strict=True)
+        ]
         keys = _strata_keys(images, listed(by))
         summaries = []
         for predicted in predictions:
@@ -130,6 +150,7 @@ def evaluate(
         "source": path.absolute().name,
         "split": split,
         "radius_um": radius_um,
+        "translation": translation.name if translation else None,
         "labels": dict(counts),
         "labelled_by": sorted({o for image in images if (o := image.metadata.get(ORIGIN_KEY))}),
         "counted": sum(image.labels().count or 0 for image in images),
@@ -144,6 +165,14 @@ def evaluate(
     )
     write_evaluation(page, figures)
     return EvaluateResult(figures, page, json)
+
+
+def _of_patients(
+    images: Sequence[LabelledImage], patients: Sequence[str], path: Path
+) -> list[LabelledImage]:
+    if missing := set(patients) - {image.patient for image in images}:
+        raise QpcellsError(f"{path} has no labels of the patient '{min(missing)}'. Check the name.")
+    return [image for image in images if image.patient in patients]
 
 
 def _choose_split(

@@ -12,7 +12,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
-from qpcells.core.objects import Colour
+from qpcells.core.objects import Colour, Plane
 from qpcells.core.regions import Locator, Role, has_class, is_reviewed, role_of
 from qpcells.inference.choosing import (
     Request,
@@ -25,7 +25,7 @@ from qpcells.inference.measuring import measure_cells
 from qpcells.inference.scanning import usable_cores
 from qpcells.inference.signals import ChannelRequest, Channels, Signals
 from qpcells.markers.names import nuclear_channels
-from qpcells.models.store import open_model, require_classifier
+from qpcells.models.store import LEAST_PPV, open_model, require_classifier
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.edit import Edit
 from qpcells.projects.project import PathLike, Project
@@ -61,6 +61,7 @@ def classify(
     images: str | Iterable[str] | None = None,
     regions: str | Iterable[str] | None = None,
     balanced: bool = False,
+    min_ppv: float = LEAST_PPV,
     slides: PathLike | Iterable[PathLike] | None = None,
     pixel_size_um: float | None = None,
     device: str = "auto",
@@ -72,6 +73,8 @@ def classify(
 
     chosen, wanted = open_model(model), listed(regions)
     require_classifier(chosen)
+    for note in chosen.card.fallbacks(min_ppv):
+        log.warning(note)
     classifier, request = (
         Classifier(chosen, choose_device(device), balanced),
         Request(model=chosen),
@@ -92,9 +95,12 @@ def classify(
         glow = None
         if chosen.card.stain == ImageType.FLUORESCENCE:
             glow = NuclearSignal(slide, nuclear_channels(None, seen.channels))
-        classes, confidence = classifier.classify(slide, index.take(usable), usable_cores(), glow)
+        classes, confidence = classifier.classify(
+            slide, index.take(usable), usable_cores(), glow.read if glow else None
+        )
+        named = CellIndex.new(index.xy_px[usable], classes, chosen.card.reported(min_ppv), Plane())
         cells = replace(
-            index.take(usable), class_index=classes, class_names=tuple(chosen.card.classes)
+            index.take(usable), class_index=named.class_index, class_names=named.class_names
         )
         return Update(cells, {CONFIDENCE: confidence}, reclassify=True)
 

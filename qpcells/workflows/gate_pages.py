@@ -16,7 +16,8 @@ from qpcells.inference.gating import SetGate
 from qpcells.markers.names import distinct, find_marker, nuclear_channels
 from qpcells.markers.proposing import sample_of
 from qpcells.projects.qpdata.document import DataFile
-from qpcells.reports.gating import Histogram, strip, thumbnail
+from qpcells.reports.gating import THUMB_PX, Histogram, thumbnail
+from qpcells.reports.pictures import strip
 from qpcells.slides.slide import Scale, Slide
 
 _SAMPLES, _SIDE_UM = 6, 24
@@ -88,7 +89,8 @@ def gate_views(
                     [
                         _thumbnail(slide, cells.take(at), channel, nuclear, gate, floor)
                         for at in places[:, None]
-                    ]
+                    ],
+                    THUMB_PX,
                 )
         views[gate.marker] = {"histogram": Histogram.of(values, gate.threshold), "cells": pictures}
     return views

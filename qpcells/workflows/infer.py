@@ -15,6 +15,7 @@ from qpcells.core.images import ImageType, PixelSize
 from qpcells.core.regions import TISSUE_CLASS
 from qpcells.inference.analysing import analyse
 from qpcells.inference.choosing import Request
+from qpcells.inference.looks import Translation
 from qpcells.inference.merging import Merged, merge
 from qpcells.inference.planning import ImagePlan, plan_image
 from qpcells.inference.scanning import Spool, usable_cores
@@ -23,7 +24,7 @@ from qpcells.inference.signals import ChannelRequest
 from qpcells.inference.tiling import TILE_GRID_PX
 from qpcells.markers.ihc import USUAL_THRESHOLDS, is_call, parse_compartment
 from qpcells.models.mesmer import environment
-from qpcells.models.store import MESMER, open_model
+from qpcells.models.store import LEAST_PPV, MESMER, open_model, require_classifier
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.edit import Edit
 from qpcells.projects.project import PathLike, Project
@@ -113,6 +114,8 @@ def infer(
     subtract: str | None = None,
     subtract_factor: float = 1.0,
     expansion_um: float | None = None,
+    translate: PathLike | None = None,
+    min_ppv: float = LEAST_PPV,
     images: str | Iterable[str] | None = None,
     image_ids: int | Iterable[int] | None = None,
     regions: str | Iterable[str] | None = None,
@@ -152,10 +155,13 @@ def infer(
         dab_thresholds=tuple(listed(dab_thresholds)) or (USUAL_THRESHOLDS if h_score else ()),
         channels=ChannelRequest(nuclear, listed(channels), subtract, subtract_factor),
         expansion_um=expansion_um,
+        least_ppv=min_ppv,
+        translation=Translation(Path(translate)) if translate else None,
     )
     if h_score and len(request.dab_thresholds) == 1:
         raise QpcellsError("--h-score needs three of --dab-threshold, or none.")
     if request.model and not request.model.finds_cells:
+        require_classifier(request.model)
         raise QpcellsError(
             f"{request.model.path} only classifies cells. Run infer without it, then `qpcells "
             "classify`."
@@ -183,6 +189,8 @@ def infer(
         for plan in plans:
             for note in plan.notes:
                 log.warning("%s: %s", plan.label, note)
+        for note in dict.fromkeys(n for plan in plans for n in plan.model.card.fallbacks(min_ppv)):
+            log.warning(note)
         progress.planned(result)
 
         run = _Run(

@@ -1,6 +1,7 @@
 """What `evaluate` scores: a model's predictions, or those that a project holds."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ from qpcells.datasets.fields import ProjectField
 from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.datasets.marks import detections_at
 from qpcells.evaluation.scoring import FROC_THRESHOLDS, Objects
+from qpcells.inference.looks import Translation
 from qpcells.inference.scanning import Scanner, usable_cores
 from qpcells.inference.tiling import cover
 from qpcells.markers.ihc import USUAL_THRESHOLDS, Call, is_call
@@ -39,17 +41,26 @@ class ModelPredictions:
     """Runs a model by the same code as `infer` and `classify`."""
 
     def __init__(
-        self, model: Model, device: str, at_labels: bool, balanced: bool, labels: Iterable[str]
+        self,
+        model: Model,
+        device: str,
+        at_labels: bool,
+        balanced: bool,
+        labels: Iterable[str],
+        classifier: Model | None,
+        translation: Translation | None,
     ) -> None:
         """If the `labels` are calls such as Positive, a model of plain nuclei calls their DAB."""
         from qpcells.models.devices import choose_device  # scoring stored cells needs no PyTorch
 
         self._model, self._device, self._balanced = model, choose_device(device), balanced
-        self.name, self.classes = model.card.name, list(model.card.classes)
+        self._naming, self._translation = classifier or model, translation
+        self.name = " with ".join(m.card.name for m in (model, classifier) if m)
+        self.classes = list(self._naming.card.classes)
         self.at_labels = at_labels or not model.finds_cells
         self._call, calls = None, {name.casefold() for name in labels if is_call(name)}
-        if self.at_labels:
-            require_classifier(model)
+        if self.at_labels or classifier:
+            require_classifier(self._naming)
         elif calls and self.classes == [NUCLEUS] and model.card.stain == ImageType.IHC:
             graded = any(name.endswith("+") for name in calls)
             self._call = Call(thresholds=USUAL_THRESHOLDS[: 3 if graded else 1])
@@ -66,15 +77,20 @@ class ModelPredictions:
     def _classifier(self) -> "Classifier":
         from qpcells.inference.classifying import Classifier
 
-        return Classifier(self._model, self._device, self._balanced)
+        return Classifier(self._naming, self._device, self._balanced)
 
     def of(self, image: LabelledImage, labels: Labels, outlines: bool) -> Objects:
         rgb, size = image.rgb(), image.pixel_size_um
         with Slide(PictureReader(rgb), image.id) as slide:
             slide.use_pixel_size(PixelSize(size, size))
+            read = (
+                self._translation.of(slide, image.metadata, self._device)
+                if self._translation
+                else slide.read
+            )
             if self.at_labels:
                 index = CellIndex.new(labels.xy_px, np.zeros(len(labels.names), int), [""], Plane())
-                classes, _ = self._classifier.classify(slide, index, usable_cores())
+                classes, _ = self._classifier.classify(slide, index, usable_cores(), read)
                 return Objects(labels.xy_px * size, classes, np.ones(len(classes), bool))
             scale, whole = (
                 slide.scale(self._model.card.pixel_size_um),
@@ -82,12 +98,22 @@ class ModelPredictions:
             )
             stains, detector = image.stains or H_DAB, self._detector
             names, measured = tuple(self._model.card.classes), stains if self._call else None
-            scanner = Scanner(slide.read, scale, PixelSize(size, size), detector, names, measured)
+            scanner = Scanner(
+                read, scale, PixelSize(size, size), detector, names, measured, slide.read
+            )
             tile_px = min(1024, detector.largest_tile_px or 1024)
             tiles = list(
                 cover(whole, Plane(), scale, tile_px, trim=True, reach_px=detector.reach_px)
             )
             cells = Cells.join(list(scanner.scan(tiles, usable_cores())))
+            if self._naming is not self._model:
+                classes, _ = self._classifier.classify(slide, cells.index, usable_cores(), read)
+                cells = replace(
+                    cells,
+                    index=replace(
+                        cells.index, class_index=classes, class_names=tuple(self.classes)
+                    ),
+                )
         if self._call:
             cells = self._call.apply(cells, stains)
         cells = cells.take(shapely.intersects_xy(whole, *cells.index.xy_px.T))

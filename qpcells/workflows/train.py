@@ -14,8 +14,10 @@ from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.images import ImageType
 from qpcells.core.objects import Colour
 from qpcells.datasets.labelled import TEST
+from qpcells.datasets.vocabulary import among
 from qpcells.models.devices import Device, choose_device
 from qpcells.models.store import (
+    CYCLEGAN,
     MODEL_SUFFIX,
     POINT_RECIPES,
     ModelCard,
@@ -31,6 +33,11 @@ from qpcells.training.planning import Split, Surveyed
 from qpcells.training.recipes import Setup, prepare
 from qpcells.workflows.common import listed, log
 from qpcells.workflows.sources import NO_LABELS, is_project, labelled_images
+from qpcells.workflows.train_translation import (
+    TrainedTranslation,
+    TranslationRequest,
+    train_translations,
+)
 
 _LEAST_SECONDS, _CLOSING_SECONDS = 1, 4
 
@@ -65,8 +72,10 @@ class Trained:
 
 @dataclass
 class TrainResult:
-    plan: TrainPlan
+    plan: TrainPlan | None
+    """None for a CycleGAN, which needs no labels."""
     models: list[Trained] = field(default_factory=list)
+    translations: list[TrainedTranslation] = field(default_factory=list)
 
 
 class TrainProgress:
@@ -88,9 +97,14 @@ def train(
     start: PathLike | None = None,
     minutes: float | None = None,
     folds: int | None = None,
+    fold: int | None = None,
     stratify: str | Iterable[str] | None = None,
     folds_file: PathLike | None = None,
     class_map: PathLike | None = None,
+    leave_out: str | Iterable[str] | None = None,
+    like: PathLike | Iterable[PathLike] | None = None,
+    per: str | None = None,
+    channels: str | Iterable[str] | None = None,
     type: str | None = None,
     pixel_size_um: float | None = None,
     slides: PathLike | Iterable[PathLike] | None = None,
@@ -112,19 +126,41 @@ def train(
     path = Path(out).expanduser().absolute()
     path = path if path.suffix else path.with_suffix(MODEL_SUFFIX)
     require_writable(path)
+    if fold is not None and not 1 <= fold <= (folds or 0):
+        raise QpcellsError(f"--fold {fold} is not one of --folds, counted from 1.")
+    paths = [Path(source).expanduser() for source in listed(sources)]
+    progress = progress if progress and rank() == 0 else TrainProgress()
+    if (recipe or "").lower() == CYCLEGAN:
+        if start or folds:
+            raise QpcellsError("A CycleGAN takes neither --from nor --folds. Leave them out.")
+        targets = [Path(target).expanduser() for target in listed(like)]
+        request = TranslationRequest(
+            paths,
+            targets,
+            per,
+            listed(channels),
+            (settings or "fast").lower(),
+            listed(slides),
+            pixel_size_um,
+        )
+        with training_processes(choose_device(device)) as chosen:
+            done = train_translations(request, path, chosen, deadline, dry_run, progress.advanced)
+        return TrainResult(None, translations=done)
+    if like or per or channels:
+        raise QpcellsError("--like, --per and --channel are for --recipe cyclegan. Leave them out.")
     recipe, first = choosing.choose_start(recipe, start)
     if first and first.path.resolve() == path.resolve():
         raise QpcellsError(
             f"{path} is the model to start from, and might be the better one. Choose another --out."
         )
-    paths = [Path(source).expanduser() for source in listed(sources)]
-    progress = progress if progress and rank() == 0 else TrainProgress()
     with ExitStack() as resources:
         chosen = resources.enter_context(training_processes(choose_device(device)))
         by_source: dict[str, list[Surveyed]] = {}
         held_back = 0
         for source in paths:
             images = labelled_images(source, resources, listed(slides), pixel_size_um)
+            if leave_out:
+                images = [image.without(among(listed(leave_out))) for image in images]
             held_back += sum(image.split == TEST for image in images)
             name = (Project(source).folder if is_project(source) else source.absolute()).name
             name += "'" * sum(other.rstrip("'") == name for other in by_source)
@@ -136,7 +172,10 @@ def train(
         stain = planning.choose_stain(by_source, ImageType.parse(type) if type else None)
         setup = choosing.choose_setup(recipe, first, start, surveyed, stain, class_map, settings)
         if recipe in POINT_RECIPES:
-            surveyed = [choosing.without_strangers(image, setup.meanings) for image in surveyed]
+            surveyed = [
+                Surveyed.of(s.image.without(lambda name: name not in setup.meanings), s.source)
+                for s in surveyed
+            ]
         if folds:
             file = Path(folds_file) if folds_file else path.with_suffix(".folds.json")
             divided, how = choosing.fold_splits(
@@ -162,7 +201,7 @@ def train(
                 if is_project(source)
                 for n, c in Project(source).classes().items()
             }
-            _Run(plan, chosen, colours, progress).all(path, deadline, result)
+            _Run(plan, chosen, colours, progress).all(path, deadline, fold, result)
     return result
 
 
@@ -173,16 +212,22 @@ class _Run:
     colours: dict[str, Colour]
     progress: TrainProgress
 
-    def all(self, path: Path, deadline: float, result: TrainResult) -> None:
+    def all(self, path: Path, deadline: float, fold: int | None, result: TrainResult) -> None:
         count, checkpoints = len(self.plan.splits), []
         with explained_write(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         for number, split in enumerate(self.plan.splits):
+            if fold not in (None, number + 1):
+                continue
             own = path.with_suffix(f".fold{number + 1}{path.suffix}") if count > 1 else path
             checkpoints.append(own.with_suffix(".checkpoint"))
             now = time.monotonic()
             if trained := self._one(
-                number, split, own, checkpoints[-1], now + (deadline - now) / (count - number)
+                (0, 1) if fold else (number / count, 1 / count),
+                split,
+                own,
+                checkpoints[-1],
+                now + (deadline - now) / (1 if fold else count - number),
             ):
                 result.models.append(trained)
         # They stay until every fold is done, so that a finished fold is not trained again.
@@ -190,9 +235,14 @@ class _Run:
             checkpoint.unlink(missing_ok=True)
 
     def _one(
-        self, number: int, split: Split, path: Path, checkpoint: Path, deadline: float
+        self,
+        shares: tuple[float, float],
+        split: Split,
+        path: Path,
+        checkpoint: Path,
+        deadline: float,
     ) -> Trained | None:
-        setup, count = self.plan.setup, len(self.plan.splits)
+        setup = self.plan.setup
         sides = [
             [(s.source, s.image.id, sorted(s.labels.items())) for s in side]
             for side in (split.training, split.validation)
@@ -213,7 +263,7 @@ class _Run:
                 self.device,
                 checkpoint,
                 signature,
-                lambda share, h: self.progress.advanced((number + share) / count, h),
+                lambda share, h: self.progress.advanced(shares[0] + share * shares[1], h),
             )
             if rank():
                 return None

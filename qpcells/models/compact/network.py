@@ -85,6 +85,10 @@ class CompactNetwork(Finder):
         """Take tiles with `MARGIN_PX`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
         return self.forward(x, MARGIN_PX - OUTPUT_MARGIN_PX)
 
+    def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
+        """Return a map of them, and how far inside the input it starts."""
+        return self(x)[:, CLASS_LOGITS], 0
+
     def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
         return [decode(output, threshold) for output in self.on_tiles(x)]
 

@@ -10,7 +10,7 @@ from typing import IO
 
 import numpy as np
 
-PIXEL_SIZE_UM = 0.5
+PIXEL_SIZE_UM, _TILE_PX = 0.5, 256
 
 
 def send(stream: IO[bytes], array: np.ndarray) -> None:
@@ -41,9 +41,12 @@ def main() -> None:
         tensorflow.keras.models.load_model(folder[0], compile=False) if folder else None
     )
     while (nuclear := receive(sys.stdin.buffer)) is not None:
-        no_membrane = np.stack([nuclear, np.zeros_like(nuclear)], axis=-1)[None]
+        height, width = nuclear.shape
+        # deepcell fails on a picture that is larger than its tile one way and smaller the other.
+        padded = np.pad(nuclear, [(0, max(_TILE_PX - side, 0)) for side in (height, width)])
+        no_membrane = np.stack([padded, np.zeros_like(padded)], axis=-1)[None]
         labels = mesmer.predict(no_membrane, image_mpp=PIXEL_SIZE_UM, compartment="nuclear")
-        send(answers, labels[0, ..., 0].astype(np.int32))
+        send(answers, labels[0, :height, :width, 0].astype(np.int32))
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ class PointNetwork(Finder):
     """Finds one class of cell, and learns it from points."""
 
     pixel_size_um: ClassVar[float] = 0.49
+    draws_outlines = False
     least_threshold: ClassVar[float] = 0
     largest_tile_px: int | None = 1024
 

@@ -1,0 +1,1 @@
+"""Giving pixels another look: virtual H&E, normalisation, and blending of translated tiles."""
