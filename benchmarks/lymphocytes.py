@@ -37,6 +37,7 @@ LABORATORIES = {
     "shrunken": (1, 1, None, 0.3, 0.85, 50),
     "swollen": (1, 1, None, 0.3, 1.15, 50),
 }
+_OTHER_SETS = ("lyon19_rois_unlabelled", "endonuke", "bcdata_ki67", OUTLINED, COUNTED)
 _DAB_FREE_UM, _DAB_DENSITY = 10, 0.15
 
 
@@ -132,9 +133,7 @@ def negatives(folder: Path) -> Path:
         for i in tests(COUNTED)
         if i.labels().count == 0
     ]
-    for image in (
-        i for name in ("lyon19_rois_unlabelled", "endonuke", "bcdata_ki67") for i in tests(name)
-    ):
+    for image in (i for name in _OTHER_SETS for i in tests(name) if i.metadata.get("count") != "0"):
         rgb, px = image.rgb(), 1 / image.pixel_size_um
         blue, brown, _ = cv2.GaussianBlur(unmixed(rgb), (0, 0), px).transpose(2, 0, 1)
         unstained = ((brown < _DAB_DENSITY) | (brown < blue / 2)).astype(np.uint8)

@@ -23,10 +23,12 @@ if TYPE_CHECKING:
     from qpcells.workflows.info import info
     from qpcells.workflows.metadata import metadata
     from qpcells.workflows.new import new
+    from qpcells.workflows.report import report
     from qpcells.workflows.review import review
     from qpcells.workflows.scripts import scripts
     from qpcells.workflows.setup import setup
     from qpcells.workflows.stain import stain
+    from qpcells.workflows.study import study_new, study_report, study_serve
     from qpcells.workflows.teach import teach
     from qpcells.workflows.train import train
     from qpcells.workflows.transfer import transfer
@@ -51,10 +53,14 @@ __all__ = [
     "measure",
     "metadata",
     "new",
+    "report",
     "review",
     "scripts",
     "setup",
     "stain",
+    "study_new",
+    "study_report",
+    "study_serve",
     "teach",
     "train",
     "transfer",
@@ -66,6 +72,7 @@ _HOMES = {
     "measure": "workflows.existing",
     "import_objects": "workflows.importing",
     "list_models": "models.store",
+    **dict.fromkeys(("study_new", "study_serve", "study_report"), "workflows.study"),
 }
 
 

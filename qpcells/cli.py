@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import qpcells
-from qpcells.commands import learning, markers, projects, teaching
+from qpcells.commands import answers, learning, markers, projects, teaching
 from qpcells.terminal.output import prepare
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.add_typer(projects.app)
 app.add_typer(learning.app)
 app.add_typer(markers.app)
 app.add_typer(teaching.app)
+app.add_typer(answers.app)
 
 
 def _show_version(wanted: bool) -> None:

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 import qpcells
 from qpcells.slides.synthetic import render_section, write_pyramid
@@ -37,3 +38,23 @@ def backend(request):
     if request.param == "paquo" and not os.environ.get("PAQUO_QUPATH_DIR"):
         pytest.skip("needs QuPath: set PAQUO_QUPATH_DIR")
     return request.param
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (
+        path := next(
+            filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+        )
+    ):
+        pytest.skip("needs Chromium on the path")
+    with sync_playwright() as playwright:
+        launched = playwright.chromium.launch(
+            executable_path=path,
+            args=[
+                f"--disable-{name}"
+                for name in ("gpu", "quic", "background-networking", "component-update", "sync")
+            ],
+        )
+        yield launched
+        launched.close()

@@ -16,7 +16,7 @@ PACKAGE = Path(qpcells.__file__).parent
 LAYERS = [
     {"core"},
     {"projects", "slides", "models", "evaluation", "analysis", "reports", "markers", "stains"},
-    {"inference", "datasets"},
+    {"inference", "datasets", "study"},
     {"training"},
     {"workflows"},
     {"terminal"},

@@ -395,7 +395,9 @@ def test_the_mibi_table_gives_the_calls_worked_out_here(tmp_path):
 
     def call(row):
         on = {marker for marker, cut in cuts.items() if float(row[marker]) >= cut}
-        if "CD20" in on and "CD3" not in on:
+        rivals = [m for m in ("CD20", "CD3", "CD68", "PanCK", "E-cadherin") if m in on]
+        on -= set(rivals) - {max(rivals, key=lambda m: float(row[m]) / cuts[m], default=None)}
+        if "CD20" in on:
             return "B"
         if "CD3" in on:
             return {"CD4": "Helper T", "CD8": "Cytotoxic T"}.get(

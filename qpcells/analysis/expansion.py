@@ -22,18 +22,51 @@ def expand(
     rings = rings_px.astype(np.float64)
     centres = np.column_stack([rings[:, rings.shape[1] // 4, 0], rings[:, 0, 1]])
     spokes = rings - centres[:, None]
-    lengths_px = np.linalg.norm(spokes, axis=2)
-    grown = 1 + expansion_um / np.linalg.norm(spokes * size, axis=2)
     # A pair is always taken in the same order, whichever tile it is seen from.
-    order = np.lexsort(centres.T[::-1])
-    factors = np.empty_like(grown)
-    factors[order] = _limited(centres[order], spokes[order], grown[order])
-    with np.errstate(divide="ignore", invalid="ignore"):
-        to_edge = np.where(spokes > 0, image_px - centres[:, None], centres[:, None]) / abs(spokes)
-    factors = np.minimum(factors, np.maximum(np.fmin.reduce(to_edge, axis=2), 1))
-    inner = np.minimum(factors - np.minimum(_GAP_PX / lengths_px, factors / 2), 1)
-    cells, nuclei = (centres[:, None] + spokes * f[..., None] for f in (factors, inner))
-    return cells.round(2), nuclei.round(2)
+    order, factors = np.lexsort(centres.T[::-1]), np.empty(rings.shape[:2])
+    wanted = _wanted(centres, spokes, expansion_um, *size, *image_px)
+    factors[order] = _limited(centres[order], spokes[order], wanted[order])
+    return _outlines(centres, spokes, factors)
+
+
+@compiled
+def _wanted(
+    centres: NDArray,
+    spokes: NDArray,
+    expansion_um: float,
+    width_um: float,
+    height_um: float,
+    width: int,
+    height: int,
+) -> NDArray[np.float64]:
+    """Return how many times as long each spoke would grow, if only the image's edge stopped it."""
+    factors = np.empty(spokes.shape[:2])
+    for i in range(len(spokes)):
+        for k in range(spokes.shape[1]):
+            x, y = spokes[i, k, 0], spokes[i, k, 1]
+            factor = 1 + expansion_um / np.sqrt((x * width_um) ** 2 + (y * height_um) ** 2)
+            for along, start, side in ((x, centres[i, 0], width), (y, centres[i, 1], height)):
+                if not 0 <= start + along * factor <= side:
+                    factor = max(((along > 0) * side - start) / along, 1) if along else 1
+            factors[i, k] = factor
+    return factors
+
+
+@compiled
+def _outlines(centres: NDArray, spokes: NDArray, factors: NDArray) -> tuple[NDArray, NDArray]:
+    cells, nuclei = np.empty_like(spokes), np.empty_like(spokes)
+    for i in range(len(spokes)):
+        for k in range(spokes.shape[1]):
+            outer, length = factors[i, k], np.sqrt(spokes[i, k, 0] ** 2 + spokes[i, k, 1] ** 2)
+            inner = min(outer - min(_GAP_PX / length, outer / 2), 1)
+            for axis in range(2):
+                cells[i, k, axis] = (
+                    np.rint(100 * (centres[i, axis] + spokes[i, k, axis] * outer)) / 100
+                )
+                nuclei[i, k, axis] = (
+                    np.rint(100 * (centres[i, axis] + spokes[i, k, axis] * inner)) / 100
+                )
+    return cells, nuclei
 
 
 @compiled

@@ -310,18 +310,37 @@ def measure(
     channel: Channels = None,
     subtract: Subtract = None,
     subtract_factor: SubtractFactor = 1,
+    field_area: Annotated[
+        float | None,
+        typer.Option(metavar="MM2", help="Of a high-power field and a hotspot; at first 0.24."),
+    ] = None,
+    margin: Annotated[
+        float | None,
+        typer.Option(metavar="UM", help="To each side of a tumour's front; at first 500."),
+    ] = None,
+    hotspots: Annotated[
+        int | None, typer.Option(metavar="N", help="For each image; at first 3.")
+    ] = None,
+    hotspot_class: Annotated[
+        str | None,
+        typer.Option(metavar="CLASS", help="At first lymphocytes, or else positive cells."),
+    ] = None,
     image: Images = None,
     slides: Slides = None,
     pixel_size: MissingPixelSize = None,
     backend: Backend = "auto",
 ) -> None:
-    """Measure existing detections, whoever made them."""
+    """Measure existing detections, whoever made them, and refresh the scores."""
     run(
         lambda: qpcells.measure(
             project,
             channels=channel,
             subtract=subtract,
             subtract_factor=subtract_factor,
+            field_mm2=field_area,
+            margin_um=margin,
+            hotspots=hotspots,
+            hotspot_class=hotspot_class,
             images=image,
             slides=slides,
             pixel_size_um=pixel_size,

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 Colour = tuple[int, int, int]
 
 SAME_NUCLEUS_UM = 3
+SCORE_PREFIX = "qpcells: "
+_NOT_SCORES = {SCORE_PREFIX + name for name in ("Reviewed", "Seed", "Field size µm", "Checksum")}
 
 ROOT = -1
 """The parent of an object that lies under no annotation."""
@@ -54,3 +56,13 @@ def unpack_colour(argb: int) -> Colour:
 def pack_colour(colour: Colour) -> int:
     """Return opaque ARGB as Java's signed integer."""
     return int.from_bytes(bytes([255, *colour]), signed=True)
+
+
+def is_score(measurement: str) -> bool:
+    """Say whether an annotation's measurement is one of our scores, which we may replace."""
+    return measurement.startswith(SCORE_PREFIX) and measurement not in _NOT_SCORES
+
+
+def with_scores(annotation: Annotation, scores: Mapping[str, float]) -> Annotation:
+    kept = {name: value for name, value in annotation.measurements.items() if not is_score(name)}
+    return replace(annotation, measurements={**kept, **scores})

@@ -99,6 +99,13 @@ class Outlines:
                 centroids[row] = shape.centroid.coords[0]
         return centroids
 
+    def bounds(self) -> NDArray[np.float64]:
+        """Return each row's left, top, right and bottom, or NaN where there is no outline."""
+        bounds = _bounds(self.vertices, self.offsets)
+        for row, shape in self.irregular.items():
+            bounds[row] = shape.bounds
+        return bounds
+
     def shapes(self) -> NDArray[np.object_]:
         """Return shapely geometries, or None where there is no outline."""
         shapes = np.full(len(self), None, object)
@@ -131,3 +138,22 @@ def _centroids(vertices: NDArray[np.float32], offsets: NDArray[np.int64]) -> NDA
             mean_x, mean_y = x / (3 * area), y / (3 * area)
         centroids[row, 0], centroids[row, 1] = left + mean_x, top + mean_y
     return centroids
+
+
+@compiled
+def _bounds(vertices: NDArray[np.float32], offsets: NDArray[np.int64]) -> NDArray[np.float64]:
+    bounds = np.full((len(offsets) - 1, 4), np.nan)
+    for row in range(len(bounds)):
+        if offsets[row] < offsets[row + 1]:
+            left = right = vertices[offsets[row], 0]
+            top = bottom = vertices[offsets[row], 1]
+            for at in range(offsets[row], offsets[row + 1]):
+                left, right = min(left, vertices[at, 0]), max(right, vertices[at, 0])
+                top, bottom = min(top, vertices[at, 1]), max(bottom, vertices[at, 1])
+            bounds[row, 0], bounds[row, 1], bounds[row, 2], bounds[row, 3] = (
+                left,
+                top,
+                right,
+                bottom,
+            )
+    return bounds

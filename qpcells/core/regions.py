@@ -15,7 +15,8 @@ from qpcells.core.objects import ROOT, SAME_NUCLEUS_UM, Annotation
 
 TISSUE_CLASS = "Tissue"
 UNCERTAIN_FIELD, RANDOM_FIELD = "Review: Uncertain", "Review: Random"
-REVIEWED_MEASUREMENT = "qpcells: Reviewed"
+HOTSPOT, TUMOUR_CENTRE, INVASIVE_MARGIN = "qpcells: Hotspot", "qpcells: Centre", "qpcells: Margin"
+REVIEWED_MEASUREMENT, FIELD_SIZE = "qpcells: Reviewed", "qpcells: Field size µm"
 LARGEST_CELL_UM = 30
 USUAL_PIXEL = PixelSize(0.5, 0.5)
 """For an uncalibrated image, where it only decides what counts as small or near."""
@@ -30,6 +31,8 @@ class Role(Enum):
     MISSING_CORE = auto()
     FIELD = auto()
     """One that `review` placed. It never chooses what is analysed."""
+    DERIVED = auto()
+    """A hotspot, or a tumour's centre or margin. Nor does it."""
 
 
 def class_words(annotation: Annotation) -> set[str]:
@@ -44,6 +47,8 @@ def role_of(annotation: Annotation, pixel_size: PixelSize) -> Role:
         return Role.MISSING_CORE if annotation.missing else Role.REGION
     if has_class(annotation, UNCERTAIN_FIELD) or has_class(annotation, RANDOM_FIELD):
         return Role.FIELD
+    if has_class(annotation, "qpcells"):
+        return Role.DERIVED
     if area_um2 and names & {"ignore", "artifact", "artefact"}:
         return Role.EXCLUDED
     if area_um2 <= math.pi * (LARGEST_CELL_UM / 2) ** 2:

@@ -143,6 +143,14 @@ def _gating(data: DataFile) -> np.ndarray:
     return np.concatenate([np.empty(0, np.float32), *parts])
 
 
+def settled_cells(data: DataFile, reviewed: list[Annotation], size: PixelSize) -> CellIndex:
+    """Return the cells of reviewed regions, with those that a person clicked or drew."""
+    if not reviewed:
+        return CellIndex.join([])
+    inside = Locator(data.index).in_any(reviewed) & (data.index.kinds != TILE)
+    return _merged(_drawn_labels(data.annotations, size), detections_at(data, inside), size).index
+
+
 def drawn_marks(annotations: list[Annotation], size: PixelSize) -> Marks:
     """Take every area as fully labelled, as is the custom in ASAP."""
     return _marks(

@@ -265,6 +265,7 @@ def _strata(regions: Sequence[Region], groups: Groups, key: str, detects: bool) 
             **_by_region([region for region in own if region.area_mm2 and detects]),
             "detection_f1": detection if detects else np.nan,
             "mean_class_f1": mean,
+            "ppv": {name: table.ppv for name, table in tables.items()},
             "normalised_ppv": {name: table.normalised_ppv for name, table in tables.items()},
         }
     spreads = {

@@ -11,7 +11,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.markers.measured import channels_among, names_for
 from qpcells.markers.panel import Gate
 from qpcells.markers.proposing import propose
-from qpcells.markers.rules import Rules
+from qpcells.markers.rules import Rules, is_positive
 from qpcells.markers.thresholds import rounded
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.updating import Update
@@ -66,24 +66,21 @@ def set_gate(gate: Gate, means: NDArray[np.float32]) -> SetGate:
         threshold=value,
         confirmed=confirmed,
         source=given.source if given and confirmed else "a proposal",
-        positive_share=float(np.mean(_positive(means, value))),
+        positive_share=float(np.mean(is_positive(means, value))),
         doubtful=bool(proposal and proposal.doubtful),
     )
 
 
-def _positive(means: NDArray[np.float32], threshold: float) -> NDArray[np.bool_]:
-    # Means are stored in single precision, so a cell that shows the threshold's digits meets it.
-    with np.errstate(over="ignore"):
-        return means >= np.float32(threshold)
-
-
-def apply_rules(cells: CellIndex, means: Columns, gates: Sequence[SetGate], rules: Rules) -> Update:
+def apply_rules(
+    cells: CellIndex,
+    means: Mapping[str, NDArray[np.float32]],
+    gates: Sequence[SetGate],
+    rules: Rules,
+) -> Update:
     """Class the cells. One that is excluded, or that no rule takes, gets no class."""
-    positive = {
-        gate.marker: _positive(np.asarray(means[gate.marker], np.float32), gate.threshold)
-        for gate in gates
-    }
-    numbers = rules.decide(positive, len(cells))
+    numbers = rules.decide(
+        rules.calls(means, {gate.marker: gate.threshold for gate in gates}), len(cells)
+    )
     names = ("", *dict.fromkeys(rule.name for rule in rules.classes))
     rows = np.zeros(max((rule.number for rule in rules.classes), default=0) + 1, np.int32)
     rows[[rule.number for rule in rules.classes]] = [
@@ -94,4 +91,12 @@ def apply_rules(cells: CellIndex, means: Columns, gates: Sequence[SetGate], rule
         replace(cells, class_index=rows[np.maximum(numbers, 0)], class_names=names),
         {GATE_RULE: numbers.astype(np.float32), GATE_UNCONFIRMED: unconfirmed},
         reclassify=True,
+        step=(
+            "gate",
+            {
+                "rules": rules.title,
+                "classes": names[1:],
+                "unconfirmed": not all(g.confirmed for g in gates),
+            },
+        ),
     )

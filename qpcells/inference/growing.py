@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
 from qpcells.analysis.expansion import expand
 from qpcells.core.cells import CELL, Cells
@@ -37,12 +38,15 @@ class Grower:
         """Take one tile's nuclei."""
         self._offsets.append(self._file.seek(0, os.SEEK_END))
         pickle.dump(nuclei, self._file, pickle.HIGHEST_PROTOCOL)
-        vertices, reach = nuclei.outlines.vertices, self._expansion_um / min(self._size) + 1
+        boxes = self._reached(nuclei)
         self._boxes.append(
-            shapely.box(*vertices.min(axis=0) - reach, *vertices.max(axis=0) + reach)
-            if len(nuclei)
-            else None
+            shapely.box(*boxes[:, :2].min(0), *boxes[:, 2:].max(0)) if len(nuclei) else None
         )
+
+    def _reached(self, nuclei: Cells) -> NDArray[np.float64]:
+        """Return the box that each nucleus may grow to fill."""
+        reach = self._expansion_um / min(self._size) + 1
+        return nuclei.outlines.bounds() + reach * np.array([-1, -1, 1, 1])
 
     def cells(self, workers: int) -> Iterator[Cells]:
         """Yield each tile's cells, in the order in which they were added."""
@@ -59,16 +63,12 @@ class Grower:
         if box is None:
             return own
         low, high = np.reshape(box.bounds, (2, 2))
-        rings, reach = (
-            [own.outlines.vertices.reshape(-1, RAYS, 2)],
-            self._expansion_um / min(self._size) + 1,
-        )
+        rings = [own.outlines.vertices.reshape(-1, RAYS, 2)]
         for other in (self._load(n) for n in tree.query(box) if n != number):
             if (other.index.planes[0] == own.index.planes[0]).all():
-                theirs = other.outlines.vertices.reshape(-1, RAYS, 2)
-                rings.append(
-                    theirs[((theirs > low - reach).any(1) & (theirs < high + reach).any(1)).all(1)]
-                )
+                boxes = self._reached(other)
+                near = ((boxes[:, 2:] > low) & (boxes[:, :2] < high)).all(axis=1)
+                rings.append(other.outlines.vertices.reshape(-1, RAYS, 2)[near])
         grown = expand(
             np.concatenate(rings), self._expansion_um, self._size, (seen.width, seen.height)
         )

@@ -31,6 +31,16 @@ def _as_annotations(areas: Mapping[Plane, BaseGeometry]) -> list[Annotation]:
     return [Annotation(shape, plane=plane) for plane, shape in areas.items()]
 
 
+def _both(
+    first: Mapping[Plane, BaseGeometry], second: Mapping[Plane, BaseGeometry]
+) -> dict[Plane, BaseGeometry]:
+    return {
+        plane: area if area == second[plane] else area.intersection(second[plane])
+        for plane, area in first.items()
+        if plane in second
+    }
+
+
 def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool) -> Merged:
     """Fill in `edit`. Its image was read after the run, so it may differ from the plan's."""
     now, size = edit.data.index, plan.pixel_size
@@ -85,6 +95,7 @@ def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool
         groups=np.concatenate([Locator(carried).innermost(holders), parents[new]]),
         withheld=CellIndex.join([earlier, found.take(inside & frozen)]),
         classified=record.classified,
+        runs=record.runs.covering(_both(plan.areas, wanted)).with_step("infer", plan.about()),
     )
     edit.image_type = plan.image_type if edit.data.type_constant == "UNSET" else None
     by_a_person = (

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from shapely.geometry.base import BaseGeometry
 
@@ -75,6 +76,20 @@ class ImagePlan:
         if self.call:
             return self.call.colours(names)
         return {name: class_colour(name, self.model.card.colours) for name in names if name}
+
+    def about(self) -> dict[str, Any]:
+        """Return what a report needs to say how the cells were made."""
+        settings = {
+            "pixel size µm": round(self.pixel_size.mean_um, 4),
+            "marker": self.marker and self.marker.name,
+            "DAB": self.call
+            and f"{self.call.compartment.lower()} from {', '.join(map(str, self.call.thresholds))}",
+            "expansion µm": self.expansion_um,
+            "translation": self.translation and self.translation.name,
+            "least PPV": self.least_ppv if self.model.card.ppv else None,
+        }
+        given = {name: value for name, value in settings.items() if value is not None}
+        return {**given, "classes": list(self.colours), "card": self.model.card.summary()}
 
     @property
     def area_mm2(self) -> float:

@@ -14,7 +14,7 @@ from qpcells.core.regions import TISSUE_CLASS, Locator, Role, has_class, is_revi
 from qpcells.projects.record import Record, compare
 
 # A person adds a few cells to ours; another tool adds about as many as we found.
-_ADDED_BY_HAND, _ADDED_SHARE = 20, 0.25
+ADDED_BY_HAND, _ADDED_SHARE = 20, 0.25
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Scope:
             role = role_of(annotation, pixel_size)
             if selection.chooses(annotation, role):
                 theirs, ours = len(foreign.inside(annotation)), len(recorded.inside(annotation))
-                if theirs > (max(_ADDED_BY_HAND, _ADDED_SHARE * ours) if ours else 0):
+                if theirs > (max(ADDED_BY_HAND, _ADDED_SHARE * ours) if ours else 0):
                     scope.skipped.append((annotation, theirs))
                 else:
                     scope.chosen.append(annotation)

@@ -72,13 +72,13 @@ def compartment_means(cells: Cells, slide: Slide, signals: Signals) -> Means:
     seen, stained = slide.description, isinstance(signals, Stains)
     scale = slide.scale(STAIN_SAMPLE_UM) if stained else Scale((1.0, 1.0), 0)
     step, plane = np.array(scale.step_px), Plane(*cells.index.planes[0].tolist())
-    vertices = np.vstack([o.rings()[0].vertices for o in (cells.outlines, cells.nuclei)]) / step
-    if not len(vertices):
+    boxes = np.vstack([cells.outlines.bounds(), cells.nuclei.bounds()])
+    if np.isnan(boxes).all():
         return {}
     centre = np.median(cells.index.xy_px, axis=0) / step
     assert seen.pixel_size
     reach = _REACH_UM / (step * seen.pixel_size)
-    bounds = np.floor([vertices.min(axis=0), vertices.max(axis=0) + 1])
+    bounds = np.floor([np.nanmin(boxes[:, :2], 0) / step, np.nanmax(boxes[:, 2:], 0) / step + 1])
     bounds = np.clip(bounds, centre - reach, centre + reach)
     low, high = (bounds if stained else np.clip(bounds, 0, (seen.width, seen.height))).astype(int)
     if (high <= low).any():

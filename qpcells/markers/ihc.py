@@ -27,29 +27,9 @@ CALL_COLOURS = {
 
 _LYMPHOCYTE = {"cd3": "CD3", "cd8": "CD8"}
 _NUCLEAR = {"ki67": "Ki-67", "er": "ER", "pr": "PR"}
-_OTHER_NUCLEAR = "AR p53 p63 p40 SOX10 FOXP3 TTF1 GATA3 CDX2 PAX8 ERG PHH3 MLH1 MSH2 MSH6 PMS2"
 # In a file's name these could be a patient's code or initials.
-_NUCLEAR_IF_STATED = {
-    name.lower(): name
-    for name in [
-        "AR",
-        "p53",
-        "p63",
-        "p40",
-        "SOX10",
-        "FOXP3",
-        "TTF1",
-        "GATA3",
-        "CDX2",
-        "PAX8",
-        "ERG",
-        "PHH3",
-        "MLH1",
-        "MSH2",
-        "MSH6",
-        "PMS2",
-    ]
-}
+_OTHER_NUCLEAR = "AR p53 p63 p40 SOX10 FOXP3 TTF1 GATA3 CDX2 PAX8 ERG PHH3 MLH1 MSH2 MSH6 PMS2"
+_NUCLEAR_IF_STATED = {name.lower(): name for name in _OTHER_NUCLEAR.split()}
 _OTHER_MARKER = re.compile(r"cd\d+[a-z]{0,2}|her2|pdl1|panck|sma|vimentin")
 _MARKER_KEYS = ("marker", "antibody", "stain", "stain (image)")
 

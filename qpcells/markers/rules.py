@@ -27,7 +27,7 @@ _KEYS: Mapping[str, Mapping[str, type]] = {
     "the file": {
         **dict.fromkeys(("title", "caveat", "compartment"), str),
         **dict.fromkeys(("first_match", "any_panel"), bool),
-        **dict.fromkeys(("groups", "gates", "compartments"), dict),
+        **dict.fromkeys(("groups", "gates", "compartments", "rivals"), dict),
         **{"format_version": int, "exclude": list, "class": list},
     },
     "exclude": {"reason": str, "when": str},
@@ -59,6 +59,8 @@ class Rules:
     compartment: str
     compartments: Mapping[str, str]
     """Where single markers are measured instead, by their `key`."""
+    rivals: list[list[str]]
+    """Lineages of which a cell can have only one, each with its markers."""
 
     @property
     def markers(self) -> list[str]:
@@ -87,6 +89,26 @@ class Rules:
             return [rule for rule in settled if rule.condition is not False]
 
         return replace(self, exclusions=usable(self.exclusions), classes=usable(self.classes))
+
+    def calls(
+        self, means: Mapping[str, NDArray[np.float32]], thresholds: Mapping[str, float]
+    ) -> dict[str, NDArray[np.bool_]]:
+        """Mark the positive cells. Among rivals, the highest multiple of a threshold wins."""
+        positive = {marker: is_positive(means[marker], cut) for marker, cut in thresholds.items()}
+        lineages = [
+            own for markers in self.rivals if (own := [m for m in markers if m in positive])
+        ]
+        strengths = [
+            np.max(
+                [np.where(positive[m], means[m] / max(thresholds[m], 1e-12), -np.inf) for m in own],
+                axis=0,
+            )
+            for own in lineages
+        ]
+        winner = np.argmax(strengths, axis=0) if strengths else None
+        for number, own in enumerate(lineages):
+            positive |= {marker: positive[marker] & (winner == number) for marker in own}
+        return positive
 
     def decide(self, positive: Mapping[str, NDArray[np.bool_]], count: int) -> NDArray[np.int16]:
         """Return the number of the first rule that holds for each cell, or `NO_RULE`."""
@@ -129,6 +151,12 @@ class Rules:
         if (found := search.example(unclaimed)) is not None:
             notes.append(f"The rules have a gap: {cell(found)} gets no class.")
         return notes
+
+
+def is_positive(means: NDArray[np.float32], threshold: float) -> NDArray[np.bool_]:
+    # Means are stored in single precision, so a cell that shows the threshold's digits meets it.
+    with np.errstate(over="ignore"):
+        return means >= np.float32(threshold)
 
 
 def read_rules(name_or_path: str | Path) -> tuple[Rules, list[str]]:
@@ -210,6 +238,10 @@ def _rules(document: dict[str, Any], title: str) -> Rules:
         caveat=" ".join(document.get("caveat", "").split()),
         exclusions=[rule(-n, table) for n, table in enumerate(document.get("exclude", ()), 1)],
         classes=[rule(n, table) for n, table in enumerate(document["class"], 1)],
+        rivals=[
+            [m.name for m in logic.mentions(condition(text))]
+            for text in document.get("rivals", {}).values()
+        ],
         first_match=document.get("first_match", False),
         any_panel=document.get("any_panel", False),
         channels={key(gate): marker for gate, marker in document.get("gates", {}).items()},

@@ -86,6 +86,10 @@ class ModelCard:
     def colours(self) -> dict[str, Colour]:
         return {name: (red, green, blue) for name, (red, green, blue) in self.classes.items()}
 
+    def summary(self) -> dict[str, Any]:
+        """Return the card without the course of its training."""
+        return {name: value for name, value in asdict(self).items() if name != "training"}
+
     def inherited_data(self) -> list[dict[str, Any]]:
         """Return this model's data as one that starts from it must list them."""
         return [

@@ -33,12 +33,13 @@ def save_arrays(path: Path, parts: Mapping[str, CellIndex | np.ndarray]) -> None
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def load_arrays(path: Path, *names: str) -> list[Any]:
-    """Return the named arrays and cell indexes."""
+def load_arrays(path: Path, *names: str, optional: str = "") -> list[Any]:
+    """Return the named arrays and cell indexes. An `optional` array comes last, or None."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             require_known_version(int(arrays["format_version"]), path)
-            return [arrays[name] if name in arrays else _index(arrays, name) for name in names]
+            found = [arrays[name] if name in arrays else _index(arrays, name) for name in names]
+            return found + ([arrays.get(optional)] if optional else [])
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise QpcellsError(
             f"Cannot read {path}, which tells our cells from a person's. Restore it from a backup. "

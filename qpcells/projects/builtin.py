@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from qpcells.core.images import ImageEntry
+from qpcells.core.objects import is_score
 from qpcells.projects.edit import Edit
 from qpcells.projects.javastream.nodes import class_name
 from qpcells.projects.javastream.records import Records
@@ -50,3 +51,8 @@ def _rearrange(edit: Edit) -> None:
             elif not removed.all():
                 children.append(child[~removed])
         step.holder.children = children + step.added
+        if step.scores is not None:
+            kept = {name: v for name, v in step.holder.measurements.items() if not is_score(name)}
+            step.holder.set_measurements(
+                edit.builder.measurements({**kept, **step.scores}, double=True)
+            )

@@ -9,7 +9,7 @@ import shapely
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.ids import find_ids
-from qpcells.core.objects import ROOT, Annotation
+from qpcells.core.objects import ROOT, Annotation, with_scores
 from qpcells.core.stains import Stains
 from qpcells.projects.edit import Edit
 from qpcells.projects.qpdata.document import IMAGE_TYPES, DataFile
@@ -62,6 +62,8 @@ class Expectation:
     def of(cls, edit: Edit) -> "Expectation":
         data, removed = edit.data, edit.removed_annotations
         annotations = data.annotations + edit.added_annotations
+        for position, scores in edit.scores.items():
+            annotations[position] = with_scores(annotations[position], scores)
         return cls(
             annotations=_tree(annotations, removed),
             annotation_ids={a.id for at, a in enumerate(annotations) if a.id and at not in removed},

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from qpcells.core.cells import CellIndex, Cells
 from qpcells.core.images import ImageType
-from qpcells.core.objects import ROOT, Annotation, Colour
+from qpcells.core.objects import ROOT, Annotation, Colour, is_score, with_scores
 from qpcells.projects.qpdata.building import ObjectBuilder
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.qpdata.objects import PathObject
@@ -31,6 +31,8 @@ class Rearrangement:
     removed: list[NDArray[np.bool_]]
     """For each item of `holder.children`, a mask: packed records are many children."""
     added: list[Any]
+    scores: Mapping[str, float] | None = None
+    """Those that replace the holder's own."""
 
 
 class Edit:
@@ -49,13 +51,17 @@ class Edit:
         self.removed_annotations: set[int] = set()
         self.added_annotations: list[Annotation] = []
         self.added_cells: list[CellIndex] = []
+        self.scores: dict[int, Mapping[str, float]] = {}
+        """New scores for annotations of `data`. Their other measurements stay."""
         self.additions: dict[int, list[Any]] = defaultdict(list)
         """Serialised children, by the position of the annotation in `data` that gains them."""
         self.builder, self._scratch = ObjectBuilder(colours), scratch
         self._new_holders: list[PathObject] = []
 
     def __bool__(self) -> bool:
-        changes = self.additions or self.removed_annotations or self.removed_cells.any()
+        changes = (
+            self.additions or self.scores or self.removed_annotations or self.removed_cells.any()
+        )
         return bool(changes or self.image_type not in (None, self.data.image_type))
 
     def add_annotation(self, annotation: Annotation) -> int:
@@ -66,6 +72,17 @@ class Edit:
         self._new_holders.append(PathObject(node))
         self.added_annotations.append(annotation)
         return len(self.data.drawn) + len(self.added_annotations) - 1
+
+    def set_scores(self, position: int, scores: Mapping[str, float]) -> None:
+        if (new := position - len(self.data.drawn)) < 0:
+            own = self.data.annotations[position].measurements
+            if scores != {name: value for name, value in own.items() if is_score(name)}:
+                self.scores[position] = scores
+        elif scores:
+            self.added_annotations[new] = scored = with_scores(self.added_annotations[new], scores)
+            self._new_holders[new].set_measurements(
+                self.builder.measurements(scored.measurements, double=True)
+            )
 
     def add_cells(self, cells: Cells, parents: NDArray[np.integer]) -> None:
         """Add cells, each under the annotation at its position in `parents`."""
@@ -120,8 +137,9 @@ class Edit:
                     visit(*views.pop(child), (*path, number))
                 number += len(removed[-1])
             added = [] if position is None else self.additions.get(position, [])
-            if added or any(mask.any() for mask in removed):
-                steps.append(Rearrangement(holder, path, removed, added))
+            scores = None if position is None else self.scores.get(position)
+            if added or scores is not None or any(mask.any() for mask in removed):
+                steps.append(Rearrangement(holder, path, removed, added, scores))
 
         visit(self.data.root, ROOT, ())
         return steps

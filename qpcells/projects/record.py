@@ -1,7 +1,7 @@
 """The record of our cells in an image, which tells them from what a person did."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from qpcells.core.objects import Annotation
 from qpcells.core.regions import Locator
 from qpcells.projects.arrays import load_arrays, save_arrays
 from qpcells.projects.project import Project
+from qpcells.projects.runs import Runs
 
 RECORDS_KEPT = 10
 _MOVED_PX = 0.05  # well above the rounding of an export and import
@@ -64,6 +65,7 @@ class Record:
     """The latest predictions inside reviewed regions, which were not written."""
     classified: CellIndex
     """Other tools' cells, with the classes that `classify` gave them."""
+    runs: Runs = field(default_factory=Runs)
 
     @classmethod
     def empty(cls) -> "Record":
@@ -86,7 +88,7 @@ class Record:
         return deleted
 
     def save(self, path: Path) -> None:
-        save_arrays(path, vars(self))
+        save_arrays(path, vars(self) | {"runs": self.runs.packed()})
 
 
 def record_paths(project: Project, image: ImageEntry) -> list[Path]:
@@ -116,8 +118,7 @@ def current_record(
             best, most = path, known
         if most == len(now):
             break
-    return (
-        Record(*load_arrays(best, *(part.name for part in fields(Record))))
-        if best
-        else Record.empty()
-    )
+    if not best:
+        return Record.empty()
+    *parts, runs = load_arrays(best, "cells", "groups", "withheld", "classified", optional="runs")
+    return replace(Record(*parts), runs=Runs.unpacked(runs))

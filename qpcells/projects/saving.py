@@ -20,7 +20,7 @@ from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import digest, remove_partial_files, replacing, scratch_file, write_whole
 from qpcells.core.images import ImageEntry
-from qpcells.core.objects import Annotation, Colour
+from qpcells.core.objects import Annotation, Colour, with_scores
 from qpcells.projects import qpproj
 from qpcells.projects.arrays import save_arrays
 from qpcells.projects.checking import Expectation, fingerprint
@@ -97,8 +97,10 @@ def require_writable(path: Path) -> None:
 
 
 def annotation_mark(annotation: Annotation) -> str:
-    """Return a short text that changes whenever anything about the annotation does."""
-    return hashlib.sha256(f"{annotation.id} {fingerprint(annotation)}".encode()).hexdigest()[:32]
+    """Return a short text that changes whenever anything but the annotation's scores does."""
+    return hashlib.sha256(
+        f"{annotation.id} {fingerprint(with_scores(annotation, {}))}".encode()
+    ).hexdigest()[:32]
 
 
 class Change:
@@ -211,7 +213,7 @@ class Change:
                 partial,
                 image_id=image.id,
                 record=record and record.relative_to(self.project.folder).as_posix(),
-                details={"annotations": marks},
+                details={"annotations": marks, "removed": sorted(edit.removed_annotations)},
             )
         # The record goes first: cells that no record knows would count as another tool's.
         if edit.record and record:

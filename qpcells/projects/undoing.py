@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +12,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import digest, explained_write, replacing
 from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry
-from qpcells.core.objects import ROOT, Annotation
+from qpcells.core.objects import ROOT, Annotation, is_score
 from qpcells.core.regions import USUAL_PIXEL, Locator, containers, is_reviewed, same_nuclei
 from qpcells.projects import qpproj
 from qpcells.projects.arrays import load_arrays
@@ -130,6 +130,7 @@ def _reverse(edit: Edit, project: Project, image: ImageEntry, step: Step, folder
     settled = same_nuclei(was.take(replaced), CellIndex.join([since, ours_deleted]), size)
     back[replaced[settled | Locator(was.take(replaced)).in_any(reviewed)]] = False
     edit.copy_cells(before, back, _parents_now(before, holders))
+    _restore_scores(edit, before, step)
 
     if step.record:
         staying, restored = now.take(~edit.removed_cells), was.take(back)
@@ -147,11 +148,28 @@ def _reverse(edit: Edit, project: Project, image: ImageEntry, step: Step, folder
             for r, kept in ((record, staying), (older, restored))
         ]
         edit.record = Record(
-            cells, Locator(cells).innermost(holders), record.withheld, CellIndex.join(classified)
+            cells,
+            Locator(cells).innermost(holders),
+            record.withheld,
+            CellIndex.join(classified),
+            older.runs,
         )
     return (
         int((status.ours & ~edit.removed_cells).sum()) + len(marks) - len(edit.removed_annotations)
     )
+
+
+def _restore_scores(edit: Edit, before: DataFile, step: Step) -> None:
+    """Bring back the scores and the derived regions that the step replaced."""
+    earlier = {a.id: a.measurements for a in before.annotations if a.id}
+    for position, annotation in enumerate(edit.data.annotations):
+        if position not in edit.removed_annotations:
+            own = earlier.get(annotation.id, {}) if annotation.id else {}
+            edit.set_scores(position, {name: v for name, v in own.items() if is_score(name)})
+    present = {annotation.id for annotation in edit.data.annotations}
+    for annotation in (before.annotations[at] for at in step.details.get("removed", ())):
+        if annotation.id not in present:
+            edit.add_annotation(replace(annotation, parent=ROOT))
 
 
 def _among(cells: CellIndex, others: CellIndex) -> np.ndarray:

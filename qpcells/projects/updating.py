@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ class Update:
     measurements: Mapping[str, NDArray[np.float32]]
     """NaN leaves a measurement as it is."""
     reclassify: bool = False
+    step: tuple[str, Mapping[str, Any]] | None = None
+    """The command that gives the classes, and what it used."""
 
     def rows_for(self, now: CellIndex) -> NDArray[np.intp]:
         """Find each cell of the image among ours; -1 if it is not there or has moved."""

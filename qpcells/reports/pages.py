@@ -56,3 +56,11 @@ def write_translation_card(
     path: Path, card: object, source: str | None, target: str | None, sheet: Sequence[Mapping]
 ) -> None:
     _write(path, "translation.html", card=card, source=source, target=target, sheet=sheet)
+
+
+def write_report(path: Path, **values: Any) -> None:
+    _write(path, "report.html", **values)
+
+
+def write_study(path: Path, figures: Mapping[str, Any]) -> None:
+    _write(path, "study.html", **figures)

@@ -78,6 +78,12 @@ def tissue_mask(overview: Overview) -> Mask:
     return _filled(mask, overview.sample_um) & ~pen
 
 
+def inked_share(overview: Overview) -> float:
+    """Return how much of the slide lies under pen strokes."""
+    red, green, blue = overview.density(overview.rgb)
+    return float(_pen_marks(red, green, blue, _PEN_WIDTH_UM / overview.sample_um / 2).mean())
+
+
 def glowing_mask(shares: NDArray[np.float32], sample_um: float) -> Mask:
     """Keep all that lies near any nuclear signal, since the stroma between nuclei may be dark."""
     mask = _dilate(shares > _FAINT_GLOW, _BETWEEN_NUCLEI_UM / sample_um)

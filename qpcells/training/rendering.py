@@ -58,6 +58,11 @@ class Section:
         self.chromatin: Plane = red / max(np.median(red[inside]) if inside.any() else 0.5, 0.1)
         self.matter: Plane = green / max(green.mean(), 0.15)
 
+    def fade_some(self) -> None:
+        """Antigen retrieval leaves some nuclei with hardly any counterstain."""
+        loss = self.rng.uniform(0, 0.8) * self.rng.random(len(self.rays))
+        self.chromatin = self.chromatin * (1 - self.painted(loss, self.rays + 0.5, 1))
+
     def thin_out(self) -> None:
         """Leave smooth nuclei on bare glass, as in a smear, which must not be taken for dust."""
         flat = self.rng.uniform(0.4, 1)
@@ -102,16 +107,16 @@ class Section:
         level = self.spread(0.01, 0.4) * (self.rng.random() < 0.4)
         return level * self.matter * np.exp(0.5 * self.noise(90)) * (1 - 0.6 * self.nuclei)
 
-    def with_dab(self, dab: Plane) -> Rgb:
+    def with_dab(self, dab: Plane, faintest: float = 0.13) -> Rgb:
         rng = self.rng
-        counterstain = self.spread(0.13, 0.85) * self.chromatin ** rng.uniform(1, 1.6)
+        counterstain = self.spread(faintest, 0.85) * self.chromatin ** rng.uniform(1, 1.6)
         counterstain *= 1 - rng.uniform(0.1, 0.75) * (1 - self.nuclei)
         counterstain *= 1 - rng.uniform(0, 0.8) * np.minimum(dab, 1)
         blue, brown = (a + rng.random() * (b - a) for a, b in (_HAEMATOXYLINS, _DABS))
         density = 1.4 * counterstain[..., None] * blue + dab[..., None] * brown
         # Thick DAB scatters light, so it turns nearly black.
         density += (0.12 * dab**2 + rng.uniform(0, 0.04) * self.matter)[..., None]
-        glass = rng.uniform(215, 253) + rng.normal(0, 2, 3)
+        glass = rng.uniform(210, 253) + rng.normal(0, 2, 3)
         light = 8 + (glass - 8) * 10**-density
         return np.clip(light, 0, 255).astype(np.uint8)
 
@@ -120,13 +125,26 @@ def _one_class(field: Field, rgb: Rgb) -> Field:
     return replace(field, rgb=rgb, allowed_classes=np.ones((len(field.xy_px), 1), bool))
 
 
+def _enlarged(field: Field, factor: float) -> Field:
+    rgb = cv2.resize(field.rgb, None, fx=factor, fy=factor, interpolation=cv2.INTER_CUBIC)
+    return Field(
+        np.asarray(rgb, np.uint8),
+        field.xy_px * np.float32(factor),
+        field.rays_px * np.float32(factor),
+        field.allowed_classes,
+    )
+
+
 def with_any_marker(field: Field, rng: Generator) -> Field:
     """Stain some nuclei, membranes or cytoplasm. Every nucleus keeps its label."""
+    if rng.random() < 0.35:  # the nuclei of some cancers are larger than any that were labelled
+        field = _enlarged(field, rng.uniform(1.15, 1.6))
     section, kind = Section(field, rng), rng.random()
+    section.fade_some()
     if rng.random() < 0.1:
         section.thin_out()
     chosen = rng.random(len(field.xy_px)) < rng.random() ** 1.3
-    strengths = section.strengths(chosen, section.spread(0.25, 1.4), rng.uniform(0.15, 0.6))
+    strengths = section.strengths(chosen, section.spread(0.25, 2.2), rng.uniform(0.15, 0.9))
     dab = section.background()
     if kind < 0.7:
         texture = 0.35 + 0.65 * section.chromatin ** rng.uniform(0.5, 1.5)
@@ -136,7 +154,7 @@ def with_any_marker(field: Field, rng: Generator) -> Field:
     else:
         cytoplasm = section.painted(strengths, section.rays + rng.uniform(3, 8), 1.5)
         dab += 0.6 * cytoplasm * section.matter * (1 - 0.85 * section.nuclei)
-    return _one_class(field, section.with_dab(np.minimum(dab, 2.5)))
+    return _one_class(field, section.with_dab(np.minimum(dab, 3.5), faintest=0.05))
 
 
 def with_stained_lymphocytes(field: Field, lymphocytes: NDArray[np.bool_], rng: Generator) -> Field:

@@ -1,6 +1,7 @@
 """`qpcells classify` and `qpcells measure`, which work on detections that are there already."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
-from qpcells.core.objects import Colour, Plane
+from qpcells.core.objects import Colour, Plane, is_score
 from qpcells.core.regions import Locator, Role, has_class, is_reviewed, role_of
 from qpcells.inference.choosing import (
     Request,
@@ -23,6 +24,7 @@ from qpcells.inference.choosing import (
 )
 from qpcells.inference.measuring import measure_cells
 from qpcells.inference.scanning import usable_cores
+from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest, Channels, Signals
 from qpcells.markers.names import nuclear_channels
 from qpcells.models.store import LEAST_PPV, open_model, require_classifier
@@ -38,6 +40,7 @@ from qpcells.slides.overview import Looks
 from qpcells.slides.slide import Slide
 from qpcells.workflows.common import Failures, listed, log
 from qpcells.workflows.opening import open_image
+from qpcells.workflows.scores import refresh_scores, score_settings
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ def classify(
         cells = replace(
             index.take(usable), class_index=named.class_index, class_names=named.class_names
         )
-        return Update(cells, {CONFIDENCE: confidence}, reclassify=True)
+        about = {"classes": list(cells.class_names), "card": chosen.card.summary()}
+        return Update(cells, {CONFIDENCE: confidence}, reclassify=True, step=("classify", about))
 
     return _update_images(
         "classify", project, work, chosen.card.colours, images, slides, pixel_size_um, backend
@@ -115,12 +119,26 @@ def measure(
     channels: str | Iterable[str] | None = None,
     subtract: str | None = None,
     subtract_factor: float = 1.0,
+    field_mm2: float | None = None,
+    margin_um: float | None = None,
+    hotspots: int | None = None,
+    hotspot_class: str | None = None,
     images: str | Iterable[str] | None = None,
     slides: PathLike | Iterable[PathLike] | None = None,
     pixel_size_um: float | None = None,
     backend: str = "auto",
 ) -> UpdateResult:
-    """Add or refresh the shape, stain and channel measurements of existing detections."""
+    """Add or refresh the measurements of existing detections, and their annotations' scores.
+
+    The settings of the scores are kept in the project, for all later commands.
+    """
+    score_settings(
+        Project(project),
+        field_mm2=field_mm2,
+        margin_um=margin_um,
+        hotspots=hotspots,
+        hotspot_class=hotspot_class,
+    )
     folder, wanted = (
         Project(project).folder,
         ChannelRequest(None, listed(channels), subtract, subtract_factor),
@@ -178,18 +196,20 @@ def _update_images(
     with BackendChoice(backend, log.warning) as choice:
         change = Change(opened, command, choice.backend)
         for image in chosen:
-            with failures.of(opened.label(image)):
+            with failures.of(opened.label(image)), ExitStack() as resources:
                 with opened.read(image) as data:
-                    if not data.detections:
+                    scored = any(
+                        is_score(name) for a in data.annotations for name in a.measurements
+                    )
+                    if not (data.detections or (scored and command == "measure")):
                         continue
-                    with open_image(image, finder, choice) as slide:
-                        slide.use_pixel_size(choose_pixel_size(image, slide.description, given)[0])
-                        update = work(data, slide)
-                if len(update.cells):
+                    slide = resources.enter_context(open_image(image, finder, choice))
+                    slide.use_pixel_size(choose_pixel_size(image, slide.description, given)[0])
+                    update = work(data, slide)
+                if len(update.cells) or command == "measure":
+                    write = partial(write_update, opened, image, update, slide=slide)
                     result.images.append(
-                        change.edit_image(
-                            image, partial(write_update, opened, image, update), colours
-                        )
+                        change.edit_image(image, write, {**SCORE_COLOURS, **colours})
                     )
                     change.add_classes(colours)
     if not (result.images or failures.messages):
@@ -200,7 +220,9 @@ def _update_images(
     return failures.checked(result)
 
 
-def write_update(project: Project, image: ImageEntry, update: Update, edit: Edit) -> ImageUpdate:
+def write_update(
+    project: Project, image: ImageEntry, update: Update, edit: Edit, slide: Slide | None = None
+) -> ImageUpdate:
     now, label = edit.data.index, project.label(image)
     rows, kept = update.rows_for(now), 0
     if update.reclassify:
@@ -219,7 +241,9 @@ def write_update(project: Project, image: ImageEntry, update: Update, edit: Edit
         )
     updated = update.cells.take(rows[done]) if update.reclassify else now.take(done)
     if update.reclassify and len(updated):
-        edit.record = _with_classes(record, updated)
+        runs = record.runs.with_step(*update.step) if update.step else record.runs
+        edit.record = replace(_with_classes(record, updated), runs=runs)
+    refresh_scores(project, image, edit, slide)
     return ImageUpdate(label, updated.class_counts(), kept)
 
 

@@ -20,6 +20,7 @@ from qpcells.inference.merging import Merged, merge
 from qpcells.inference.planning import ImagePlan, plan_image
 from qpcells.inference.scanning import Spool, usable_cores
 from qpcells.inference.scope import Selection
+from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest
 from qpcells.inference.tiling import TILE_GRID_PX
 from qpcells.markers.ihc import USUAL_THRESHOLDS, is_call, parse_compartment
@@ -33,6 +34,7 @@ from qpcells.projects.saving import Change, require_writable
 from qpcells.slides.slide import Slide
 from qpcells.workflows.common import Failures, listed, log
 from qpcells.workflows.opening import open_image
+from qpcells.workflows.scores import refresh_scores, score_settings
 
 if TYPE_CHECKING:
     from qpcells.inference.detector import Detector
@@ -172,6 +174,7 @@ def infer(
     if not dry_run:
         require_writable(opened.path)
     opened.classes()  # a damaged class list should stop the run now, not at its end
+    score_settings(opened)
     with BackendChoice(backend, log.warning) as choice, ThreadPoolExecutor(1) as background:
         loading = background.submit(_load_device, device, precision)
         plans = []
@@ -261,9 +264,11 @@ class _Run:
 
             def prepare(edit: Edit) -> Merged:
                 record = current_record(project, plan.image, edit.data.index)
-                return merge(edit, plan, spool, record, self.fresh)
+                merged = merge(edit, plan, spool, record, self.fresh)
+                refresh_scores(project, plan.image, edit, slide)
+                return merged
 
-            merged = self.change.edit_image(plan.image, prepare, colours)
+            merged = self.change.edit_image(plan.image, prepare, SCORE_COLOURS | colours)
         self.change.add_classes(colours)
         if merged.incomplete:
             log.warning(

@@ -13,7 +13,15 @@ from qpcells.core.cells import CONFIDENCE, DETECTION_SCORE, TILE
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.objects import Annotation
-from qpcells.core.regions import RANDOM_FIELD, UNCERTAIN_FIELD, Locator, Role, is_reviewed, role_of
+from qpcells.core.regions import (
+    FIELD_SIZE,
+    RANDOM_FIELD,
+    UNCERTAIN_FIELD,
+    Locator,
+    Role,
+    is_reviewed,
+    role_of,
+)
 from qpcells.inference.choosing import choose_pixel_size
 from qpcells.inference.scope import Scope
 from qpcells.projects.backends import BackendChoice
@@ -96,9 +104,7 @@ def review(
             )
             shape = shapely.union_all(parts[shapely.area(parts) > 0])
             notes = (
-                {"qpcells: Seed": seed, "qpcells: Field size µm": size_um}
-                if class_name == RANDOM_FIELD
-                else {}
+                {"qpcells: Seed": seed, FIELD_SIZE: size_um} if class_name == RANDOM_FIELD else {}
             )
             annotation = Annotation(
                 shape,

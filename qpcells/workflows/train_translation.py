@@ -168,7 +168,7 @@ class _Run:
         )
 
         def rendered(pixels: NDArray[np.uint8]) -> Rgb:
-            shares = pixels.astype(np.float32) / 255
+            shares: NDArray = pixels.astype(np.float32) / 255
             return virtual.render(
                 shares[..., nuclear], shares[..., structural].sum(axis=2), PIXEL_SIZE_UM
             )

@@ -175,6 +175,7 @@ def _carried(moving: _Nuclei, fixed: _Nuclei) -> tuple[Update, Transferred]:
             replace(fixed.index, class_index=classes, class_names=names),
             measurements,
             reclassify=True,
+            step=("transfer", {"classes": names[1:], "unconfirmed": unconfirmed}),
         ),
         Transferred(
             fixed.label,

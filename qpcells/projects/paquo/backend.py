@@ -8,7 +8,7 @@ import shapely
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageEntry
-from qpcells.core.objects import Annotation
+from qpcells.core.objects import Annotation, is_score
 from qpcells.projects.edit import Edit, Rearrangement
 from qpcells.projects.javastream.records import Records
 from qpcells.projects.javastream.writer import write_stream
@@ -72,4 +72,6 @@ def _described(step: Rearrangement) -> dict[str, Any]:
         if removed.any() and not isinstance(child, Records):
             unwrapped.append(number)
         number += len(removed)
-    return {"path": step.path, "removed": edges.reshape(-1, 2).tolist(), "unwrapped": unwrapped}
+    stale = [] if step.scores is None else [*filter(is_score, step.holder.measurements)]
+    changes = {"removed": edges.reshape(-1, 2).tolist(), "unwrapped": unwrapped}
+    return {"path": step.path, "stale": stale, "scores": dict(step.scores or {}), **changes}

@@ -95,6 +95,13 @@ class QuPath:
                 moved = self._paquo.ArrayList(emptied.getChildObjects())
                 emptied.clearChildObjects()
                 holder.addChildObjects(moved)
+            if step["stale"] or step["scores"]:
+                measurements = holder.getMeasurementList()
+                for name in step["stale"]:
+                    measurements.remove(name)
+                for name, value in step["scores"].items():
+                    measurements.put(name, float(value))
+                measurements.close()
         if image_type:
             kept = [part for part in parts[1:] if not isinstance(part, self._paquo.ImageType)]
             parts = [parts[0], self._paquo.ImageType.valueOf(image_type), *kept]

@@ -87,7 +87,7 @@ class ObjectBuilder:
             String.of(annotation.name) if annotation.name else None,
             annotation.colour and instance(classes.INTEGER, value=pack_colour(annotation.colour)),
             self.metadata(annotation.id, annotation.metadata),
-            self._measurements(annotation.measurements, double=True),
+            self.measurements(annotation.measurements, double=True),
             Block(bytes(4)),
             self._locks[annotation.locked],
             self._class(annotation.class_name),
@@ -103,7 +103,7 @@ class ObjectBuilder:
             String.of(cells.names[row]) if row in cells.names else None,
             None,
             self.metadata(id_strings(index.ids[row : row + 1])[0], {}),
-            self._measurements({name: v[row] for name, v in cells.measurements.items()}),
+            self.measurements({name: v[row] for name, v in cells.measurements.items()}),
             Block(bytes(4)),
             self._locks[False],
             self._class(index.class_names[index.class_index[row]]),
@@ -117,7 +117,7 @@ class ObjectBuilder:
     ) -> Instance:
         """Return a copy of a detection with more measurements, and a new class if one is given."""
         double = class_name_of(detection.measurement_list) not in ("", classes.FLOAT_LIST.name)
-        measurements = self._measurements({**detection.measurements, **values}, double)
+        measurements = self.measurements({**detection.measurements, **values}, double)
         return detection.copied(
             detection.class_node if class_name is None else self._class(class_name), measurements
         )
@@ -189,7 +189,7 @@ class ObjectBuilder:
             self._shared.add(self._classes[name])
         return self._classes.get(name)
 
-    def _measurements(self, values: Mapping[str, Any], double: bool = False) -> Instance | None:
+    def measurements(self, values: Mapping[str, Any], double: bool = False) -> Instance | None:
         if not values:
             return None
         names = tuple(values)

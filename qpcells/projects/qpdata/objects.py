@@ -128,11 +128,18 @@ class PathObject:
         """Return a detection that shares all its parts but its class and its measurements."""
         items = list(self._items)
         items[self._class_at] = class_node
+        self._put_measurements(items, measurement_list)
+        return Instance(self.node.descriptor, [items])
+
+    def set_measurements(self, measurement_list: Instance | None) -> None:
+        self._put_measurements(self._items, measurement_list)
+        self._find_parts()
+
+    def _put_measurements(self, items: list[Any], measurement_list: Instance | None) -> None:
         if self._measurements_at is None:
             items[3:4] = [Block((self._count_at - 3).to_bytes(4)), measurement_list]
         else:
             items[self._measurements_at] = measurement_list
-        return Instance(self.node.descriptor, [items])
 
     def append(self, child: Any) -> None:
         count = _int32(self._items[self._count_at], "a child count") + _size(child)

@@ -1,0 +1,1 @@
+"""The reader study: its store, its server and its analysis."""
