@@ -101,7 +101,7 @@ def main() -> None:
                 )
                 clicks = click_fields(study, images, choice, count, options.seed)
                 (trained,) = qpcells.train(
-                    study.path, study.folder / "model", minutes=options.minutes
+                    study.path, study.folder / "model", start="he-nuclei", minutes=options.minutes
                 ).models
                 about = trained.card.training
                 print(

@@ -7,7 +7,8 @@ import numpy as np
 
 from qpcells.core.pixels import Rgb
 
-_SHARP, _BLURRED_SHARE = 0.16, 0.25
+_SHARP = 0.2  # sharp H&E fields give over 0.26, and a blur of 1 µm under 0.19
+_BLURRED_SHARE = 0.25
 _PALE, _DARK = 0.13, 0.75  # in optical density
 _INKED_SHARE, _DOMINANT_SHARE, _LEAST_CELLS = 0.005, 0.95, 200
 
