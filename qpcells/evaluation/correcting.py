@@ -8,10 +8,13 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
 LEAST_FIELDS = 3
-_UNSEEN_ERRORS = 0.5
-"""A rare class can show no error in a few fields, so this much of a wrong cell is assumed."""
-_COMMON_ERROR2, _RARE_ERROR2 = 0.006, 0.12
-"""A model's squared relative error, as fitted for he-nuclei on Lizard's `train` split."""
+# These three were fitted for he-nuclei on Lizard's `train` split.
+_LEAST_ERROR2 = 0.05
+"""In cells squared, so that fields which show no error still leave some doubt."""
+_ERROR2_PER_CELL = 0.25
+"""How the variance of a model's errors grows with the cells that there are."""
+_RELATIVE_ERROR2 = 0.25
+"""A model's squared relative error in a field that holds half a cell."""
 
 
 class Estimate(NamedTuple):
@@ -53,13 +56,17 @@ def corrected_density(
     residuals = y - weight * x
     freedom = count - 1 - fitted
     variance = (
-        np.square(residuals - residuals.mean()).sum() + _UNSEEN_ERRORS * one_cell**2
+        np.square(residuals - residuals.mean()).sum() + _LEAST_ERROR2 * one_cell**2
     ) / freedom
     unseen = max(1 - areas.sum() / area_mm2, 0)
     missed = max(model_variance - spread / (count - 1), 0)
-    relative_error2 = _COMMON_ERROR2 + _RARE_ERROR2 / (model_count / area_mm2 / one_cell + 0.5)
+    relative_error2 = _RELATIVE_ERROR2 / (model_count / area_mm2 / one_cell + 0.5)
     reach2 = stdtrit(freedom, 0.975) ** 2 * variance + 1.96**2 * relative_error2 * missed
-    half = math.sqrt(reach2 * (unseen / count + shortfall**2 / (spread + pull)))
+    leverage = unseen / count + shortfall**2 / (spread + pull)
+    half = math.sqrt(reach2 * leverage)
+    # As in a score interval: were there more cells, there would be more error too.
+    lean = 1.96**2 * _ERROR2_PER_CELL * one_cell * leverage / 2
+    above = math.hypot(half, lean) + lean
     density = max(y.mean() + weight * shortfall, 0)
 
     whole = max(round(area_mm2 / areas.mean()), count)
@@ -72,5 +79,5 @@ def corrected_density(
         - count
     )
     return Estimate(
-        float(density), float(max(density - half, 0)), float(density + half), count, more
+        float(density), float(max(density - half, 0)), float(density + above), count, more
     )
