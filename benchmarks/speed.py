@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--pixel-size", type=float, default=0.5, choices=[0.5, 0.25])
     parser.add_argument("--codec", default="jpeg", choices=["jpeg", "jpeg2000"])
     parser.add_argument("--precision", nargs="+", default=["auto", "fp32"])
+    parser.add_argument("--rerun", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         slide, project = Path(name, "dense.tif"), Path(name, "study")
@@ -43,6 +44,10 @@ def main() -> None:
                 f"{device}: {cost}, wall/CPU {cost.wall_s / cost.cpu_s:.2f}, "
                 f"{cost.cpu_s / area_mm2:.3f} s/mm², {wrote}{ratio}"
             )
+            if options.rerun:
+                print(
+                    "Again:", qpcells("infer", project, "--device", "cpu", "--precision", precision)
+                )
 
 
 if __name__ == "__main__":

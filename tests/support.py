@@ -19,7 +19,7 @@ import tifffile
 
 import qpcells
 from qpcells.core.cells import CellIndex, Cells
-from qpcells.core.objects import ROOT, Annotation, Plane
+from qpcells.core.objects import ROOT, Annotation, Plane, is_score
 from qpcells.core.outlines import Outlines
 from qpcells.core.regions import REVIEWED_MEASUREMENT
 from qpcells.datasets.folder import FolderWriter
@@ -35,6 +35,14 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the real da
 needs_qupath = pytest.mark.skipif(
     not os.environ.get("PAQUO_QUPATH_DIR"), reason="needs QuPath: set PAQUO_QUPATH_DIR"
 )
+
+
+def unscored(annotations):
+    """Return annotations as they are without our scores."""
+    return [
+        replace(a, measurements={n: v for n, v in a.measurements.items() if not is_score(n)})
+        for a in annotations
+    ]
 
 
 def checksums(folder):

@@ -13,7 +13,7 @@ from qpcells.evaluation.matching import match_points
 from qpcells.inference import detector, tiling
 from qpcells.models.devices import choose_device, cpu_has_bf16
 from qpcells.slides.synthetic import write_pyramid
-from tests.support import FIXTURES, SHARED, Study, checksums, discs, needs_shared
+from tests.support import FIXTURES, SHARED, Study, checksums, discs, needs_shared, unscored
 
 
 def f1(true_xy, found_xy, radius_px):
@@ -165,7 +165,7 @@ def test_what_annotations_mean(study):
         return shapely.contains_xy(shapely.box(*box), *xy.T)
 
     with study.read() as data:
-        assert data.annotations == before
+        assert unscored(data.annotations) == before
         xy, parents = data.index.xy_px, data.parents()
     wanted = everywhere[
         within(outer, everywhere) & ~within(ignored, everywhere) & ~within(artifact, everywhere)
@@ -230,7 +230,7 @@ def test_tma_cores_are_regions_unless_missing(section, tmp_path):
     theirs = study.index()
     study.infer(model="he-nuclei")
     with study.read() as data:
-        assert data.annotations == before
+        assert unscored(data.annotations) == before
         assert data.hierarchy.get("tmaGrid").get("gridWidth") == 3
         parents = set(data.parents()[find_ids(data.index.ids, theirs.ids) < 0].tolist())
     occupied = {

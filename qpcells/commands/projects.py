@@ -123,6 +123,13 @@ def infer(
     tile_size: Annotated[
         int | None, typer.Option(metavar="PX", help="Smaller tiles need less memory.")
     ] = None,
+    cluster: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS|slurm", help="Let a Dask cluster's workers find the cells."),
+    ] = None,
+    jobs: Annotated[
+        int, typer.Option(metavar="N", help="With --cluster slurm: the workers to ask for.")
+    ] = 1,
 ) -> None:
     """Find, classify and measure the cells in a project."""
     from qpcells.terminal.progress import TerminalProgress
@@ -158,6 +165,8 @@ def infer(
                 backend=backend,
                 workers=workers,
                 tile_px=tile_size,
+                cluster=cluster,
+                jobs=jobs,
                 progress=progress,
             )
 

@@ -1,81 +1,98 @@
 """Carry out one image's plan, from tiles to finished cells."""
 
-from collections.abc import Iterator
+import logging
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from qpcells.core.cells import Cells
-from qpcells.core.files import scratch_file
-from qpcells.core.stains import Stains
-from qpcells.inference.growing import Grower
+from qpcells import __version__
+from qpcells.core.files import digest
+from qpcells.inference.analyst import Abilities, Analyst, Crew, Job, Pool
+from qpcells.inference.blocks import Blocks, Found, unfinished
+from qpcells.inference.growing import Neighbours
 from qpcells.inference.planning import ImagePlan
-from qpcells.inference.scanning import Scanner
-from qpcells.inference.signals import Channels
-from qpcells.inference.tiling import cover, default_tile_px
-from qpcells.slides.fluorescence import NuclearSignal
+from qpcells.inference.tiling import Tile, cover
 from qpcells.slides.slide import Slide
 
-if TYPE_CHECKING:
-    from qpcells.inference.detector import Detector
+log = logging.getLogger("qpcells")
 
 
-def analyse(
+def _settings(plan: ImagePlan, slide: Slide, abilities: Abilities) -> tuple:
+    """Return all that a tile's cells depend on."""
+    look = plan.translation and plan.translation.model_for(plan.image.metadata)
+    stat = (file := Path(slide.source)).is_file() and file.stat()
+    return (
+        (__version__, abilities.device),
+        (plan.image.builder, stat and (stat.st_size, stat.st_mtime_ns), plan.pixel_size),
+        [digest(m.path) if m.path.is_file() else m.path for m in (plan.model, look) if m],
+        (plan.signals, plan.brightness, plan.call, plan.model_classes, plan.expansion_um),
+        bool(plan.translation),
+    )
+
+
+@contextmanager
+def analysed(
     plan: ImagePlan,
     slide: Slide,
-    detector: "Detector",
-    workers: int,
+    pool: Pool,
     tile_px: int | None,
-    scratch_folder: Path,
-) -> Iterator[tuple[float, Cells | None]]:
-    """Yield each share of the work as it is done, with any cells that it finished."""
-    from qpcells.inference.detector import GPU_BATCH
+    project_folder: Path,
+    advanced: Callable[[float], None],
+) -> Iterator[Found]:
+    """Find the cells, which stay on disk for another run unless the block ends well.
 
+    `advanced` gets each share of the work as it is done.
+    """
     slide.use_pixel_size(plan.pixel_size)
-    scale, signals = slide.scale(plan.model.card.pixel_size_um), plan.signals
-    on_cpu = detector.device.where.type == "cpu"
-    usual_px = default_tile_px(detector.device.dtype.itemsize, workers)
-    tile_px = tile_px or min(usual_px, detector.largest_tile_px or usual_px)
-    tiles = [
-        t
-        for plane, area in plan.areas.items()
-        for t in cover(area, plane, scale, tile_px, trim=on_cpu)
-    ]
-    samples = sum(tile.width * tile.height for tile in tiles)
-    shares = [tile.width * tile.height / samples for tile in tiles]
+    scale = slide.scale(plan.model.card.pixel_size_um)
+    with (
+        pool.crew(plan, slide) as crew,
+        unfinished(project_folder, plan.image.id, _settings(plan, slide, crew.abilities)) as blocks,
+    ):
+        tile_px, trim = tile_px or crew.abilities.tile_px, crew.abilities.on_cpu
+        tiles = [
+            t
+            for plane, area in plan.areas.items()
+            for t in cover(area, plane, scale, tile_px, trim=trim)
+        ]
+        yield Found(blocks, _passes(plan, tiles, crew, blocks, advanced))
 
-    pixels = (
-        NuclearSignal(slide, signals.nuclear, brightness=plan.brightness)
-        if isinstance(signals, Channels)
-        else slide
-    )
-    read = (
-        pixels.shares
-        if isinstance(pixels, NuclearSignal) and detector.takes_floats
-        else pixels.read
-    )
-    if plan.translation:
-        read = plan.translation.of(slide, plan.image.metadata, detector.device)
-    stains = signals if isinstance(signals, Stains) else None
-    scanner = Scanner(
-        read,
-        scale,
-        plan.pixel_size,
-        detector,
-        plan.model_classes,
-        stains if plan.expansion_um is None else None,
-        slide.read if plan.translation else None,
-    )
-    # Threads that wait for a GPU use no core, so a batch's worth more keep both busy.
-    found = scanner.scan(tiles, workers + (0 if on_cpu else GPU_BATCH))
-    with scratch_file(scratch_folder) as scratch:
-        if plan.expansion_um is not None:
-            grower, shares = (
-                Grower(slide, signals, plan.expansion_um, scratch),
-                [s / 2 for s in shares],
+
+def _passes(
+    plan: ImagePlan,
+    tiles: Sequence[Tile],
+    crew: Crew,
+    blocks: Blocks,
+    advanced: Callable[[float], None],
+) -> list[str]:
+    """Return the names of the finished blocks."""
+    samples = sum(t.width * t.height for t in tiles) * (1 if plan.expansion_um is None else 2)
+
+    def run(names: Sequence[str], step: Callable, arguments: Callable[[int], tuple]) -> None:
+        shares = {n: t.width * t.height / samples for n, t in zip(names, tiles, strict=True)}
+        if done := set(filter(blocks.has, names)):
+            log.warning(
+                "%s: An earlier run had finished %d of %d tiles.", plan.label, len(done), len(names)
             )
-            for nuclei, share in zip(found, shares, strict=True):
-                grower.add(nuclei)
-                yield share, None
-            found = grower.cells(workers)
-        for cells, share in zip(found, shares, strict=True):
-            yield share, plan.call.apply(cells, stains) if plan.call and stains else cells
+            advanced(sum(shares[name] for name in done))
+        jobs = (Job(n, step, arguments(at)) for at, n in enumerate(names) if n not in done)
+        with closing(crew.do(jobs)) as results:  # type: ignore[type-var]
+            for name, packed in results:
+                blocks.put(name, packed)
+                advanced(shares[name])
+
+    found = ["_".join(map(str, (*tile.plane, *tile[1:]))) for tile in tiles]
+    run(found, Analyst.find, lambda at: (tiles[at],))
+    if plan.expansion_um is None:
+        return found
+    # A cell's outline depends on which tiles lie around its own.
+    layout = zlib.crc32(" ".join(found).encode())
+    grown = [f"{name}_grown_{layout}" for name in found]
+    neighbours = Neighbours(
+        [tile.plane for tile in tiles],
+        lambda at: blocks.outlines(found[at]),
+        plan.expansion_um / min(plan.pixel_size) + 1,
+    )
+    run(grown, Analyst.grow, lambda at: (blocks.cells(found[at]), neighbours.around(at)))
+    return grown

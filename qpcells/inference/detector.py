@@ -2,9 +2,9 @@
 
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -33,6 +33,8 @@ class Detector:
     """On a CPU each thread runs the network by itself on one core, which wastes none on waiting."""
 
     takes_floats = False
+    waiting_threads = 0
+    """Threads that wait for a GPU use no core, so this many more keep both busy."""
 
     def __init__(self, model: Model, device: Device, threshold: float | None = None) -> None:
         self.device, self._network = device, device.place(model.finder().folded())
@@ -52,9 +54,9 @@ class Detector:
 
     def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
         """Find the nuclei in a tile's core, which starts at `corner_px` and has a margin."""
-        return self._run(torch.from_numpy(rgb)[None], corner_px)[0]
+        return self.run(torch.from_numpy(rgb)[None], corner_px)[0]
 
-    def _run(self, rgb: torch.Tensor, corner_px: tuple[int, int] = (0, 0)) -> list[Nuclei]:
+    def run(self, rgb: torch.Tensor, corner_px: tuple[int, int] = (0, 0)) -> list[Nuclei]:
         try:
             with torch.inference_mode():
                 on_device = rgb.to(self.device.where, non_blocking=rgb.is_pinned())
@@ -66,40 +68,36 @@ class Detector:
             ) from error
 
 
-class BatchingDetector(Detector):
-    """For a GPU: one thread feeds it the tiles that the others have ready, all of one size."""
+_Request = tuple[Rgb, Future[Nuclei]]
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        self._waiting: queue.SimpleQueue[tuple[Rgb, Future[Nuclei]] | None] = queue.SimpleQueue()
+
+class _Feeder:
+    """Gives one GPU the tiles that are ready, as many at once as its memory allows."""
+
+    def __init__(self, detector: Detector) -> None:
+        self._detector, self._most = detector, GPU_BATCH
         self._staging: torch.Tensor | None = None
-        feeder = threading.Thread(target=self._feed, daemon=True)
-        with super().running():
-            feeder.start()
-            try:
-                yield
-            finally:
-                self._waiting.put(None)
-                feeder.join()
 
-    def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
-        answer: Future[Nuclei] = Future()
-        self._waiting.put((rgb, answer))
-        return answer.result()
-
-    def _feed(self) -> None:
-        while (first := self._waiting.get()) is not None:
+    def feed(self, waiting: "queue.SimpleQueue[_Request | None]") -> None:
+        while (first := waiting.get()) is not None:
             batch = [first]
-            while len(batch) < GPU_BATCH and not self._waiting.empty():
-                if (request := self._waiting.get()) is None:
-                    self._waiting.put(None)
-                    break
-                batch.append(request)
+            with suppress(queue.Empty):
+                while len(batch) < self._most:
+                    request = waiting.get_nowait()
+                    if request is None or request[0].shape != first[0].shape:
+                        waiting.put(request)
+                        break
+                    batch.append(request)
             try:
-                found = self._run(self._staged([rgb for rgb, _ in batch]))
+                found = self._detector.run(self._staged([rgb for rgb, _ in batch]))
             except Exception as error:  # handed to the threads that wait for these tiles
-                for _, answer in batch:
-                    answer.set_exception(error)
+                shrink = len(batch) > 1 and isinstance(error.__cause__, torch.OutOfMemoryError)
+                self._most = len(batch) // 2 if shrink else self._most
+                for rgb, answer in batch:
+                    if shrink:
+                        waiting.put((rgb, answer))
+                    else:
+                        answer.set_exception(error)
             else:
                 for (_, answer), nuclei in zip(batch, found, strict=True):
                     answer.set_result(nuclei)
@@ -107,7 +105,7 @@ class BatchingDetector(Detector):
     def _staged(self, tiles: list[Rgb]) -> torch.Tensor:
         """Gather tiles in one reused buffer, which is pinned so that CUDA can copy it directly."""
         if self._staging is None or self._staging.shape[1:] != tiles[0].shape:
-            pinned = self.device.where.type == "cuda"
+            pinned = self._detector.device.where.type == "cuda"
             self._staging = torch.empty(
                 (GPU_BATCH, *tiles[0].shape), dtype=torch.uint8, pin_memory=pinned
             )
@@ -116,11 +114,45 @@ class BatchingDetector(Detector):
         return self._staging[: len(tiles)]
 
 
+class BatchingDetector(Detector):
+    """For GPUs: each has a thread, which takes tiles from the queue that they share."""
+
+    def __init__(self, model: Model, device: Device, others: Sequence[Device] = ()) -> None:
+        super().__init__(model, device)
+        self._feeders = [_Feeder(d) for d in (self, *(Detector(model, other) for other in others))]
+        self.waiting_threads = GPU_BATCH * len(self._feeders)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._waiting: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
+        threads = [
+            threading.Thread(target=feeder.feed, args=[self._waiting], daemon=True)
+            for feeder in self._feeders
+        ]
+        with super().running():
+            for thread in threads:
+                thread.start()
+            try:
+                yield
+            finally:
+                for _ in threads:
+                    self._waiting.put(None)
+                for thread in threads:
+                    thread.join()
+
+    def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
+        answer: Future[Nuclei] = Future()
+        self._waiting.put((rgb, answer))
+        return answer.result()
+
+
 def make_detector(model: Model, device: Device) -> Detector:
     """One tile of the larger networks fills a GPU, so only the compact one is batched."""
     if model.card.recipe == MESMER:
         from qpcells.inference.mesmer import MesmerDetector  # it builds on this module
 
         return MesmerDetector(model, device)
-    batched = device.where.type != "cpu" and model.card.recipe == "compact"
-    return (BatchingDetector if batched else Detector)(model, device)
+    if device.where.type == "cpu" or model.card.recipe != "compact":
+        return Detector(model, device)
+    first, *others = device.each()
+    return BatchingDetector(model, first, others)

@@ -3,12 +3,9 @@
 This is a second pass, since a cell's outline depends on nuclei in the tiles around its own.
 """
 
-import os
-import pickle
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import BinaryIO
+from functools import lru_cache
 
 import numpy as np
 import shapely
@@ -16,67 +13,57 @@ from numpy.typing import NDArray
 
 from qpcells.analysis.expansion import expand
 from qpcells.core.cells import CELL, Cells
+from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
 from qpcells.inference.measuring import measure_together
-from qpcells.inference.scanning import in_order
 from qpcells.inference.signals import Signals
 from qpcells.models.compact.layout import RAYS
 from qpcells.slides.slide import Slide
 
+Rings = NDArray[np.float32]
 
-class Grower:
+
+class Neighbours:
+    """Finds the nuclei of other tiles that a tile's own could grow into."""
+
     def __init__(
-        self, slide: Slide, signals: Signals, expansion_um: float, scratch: BinaryIO
+        self, planes: Sequence[Plane], outlines: Callable[[int], Outlines], reach_px: float
     ) -> None:
-        assert slide.description.pixel_size
-        self._slide, self._signals, self._size = slide, signals, slide.description.pixel_size
-        self._expansion_um, self._file, self._lock = expansion_um, scratch, threading.Lock()
-        self._offsets: list[int] = []
-        self._boxes: list[shapely.Polygon | None] = []
+        @lru_cache(16)
+        def load(number: int) -> tuple[Rings, NDArray[np.float64]]:
+            """Return each nucleus, and the box that it may grow to fill."""
+            own = outlines(number)
+            return own.vertices.reshape(-1, RAYS, 2), own.bounds() + reach_px * np.array(
+                [-1, -1, 1, 1]
+            )
 
-    def add(self, nuclei: Cells) -> None:
-        """Take one tile's nuclei."""
-        self._offsets.append(self._file.seek(0, os.SEEK_END))
-        pickle.dump(nuclei, self._file, pickle.HIGHEST_PROTOCOL)
-        boxes = self._reached(nuclei)
-        self._boxes.append(
-            shapely.box(*boxes[:, :2].min(0), *boxes[:, 2:].max(0)) if len(nuclei) else None
-        )
+        self._planes, self._load = planes, load
+        self._boxes = [
+            shapely.box(*boxes[:, :2].min(0), *boxes[:, 2:].max(0)) if len(boxes) else None
+            for _, boxes in map(load, range(len(planes)))
+        ]
+        self._tree = shapely.STRtree(np.array(self._boxes, object))
 
-    def _reached(self, nuclei: Cells) -> NDArray[np.float64]:
-        """Return the box that each nucleus may grow to fill."""
-        reach = self._expansion_um / min(self._size) + 1
-        return nuclei.outlines.bounds() + reach * np.array([-1, -1, 1, 1])
+    def around(self, number: int) -> Rings:
+        near = [np.empty((0, RAYS, 2), np.float32)]
+        if (box := self._boxes[number]) is not None:
+            low, high = np.reshape(box.bounds, (2, 2))
+            for other in self._tree.query(box).tolist():
+                if other != number and self._planes[other] == self._planes[number]:
+                    rings, boxes = self._load(other)
+                    near.append(rings[((boxes[:, 2:] > low) & (boxes[:, :2] < high)).all(axis=1)])
+        return np.concatenate(near)
 
-    def cells(self, workers: int) -> Iterator[Cells]:
-        """Yield each tile's cells, in the order in which they were added."""
-        tree = shapely.STRtree(np.array(self._boxes, object))
-        return in_order(lambda number: self._grown(number, tree), range(len(self._boxes)), workers)
 
-    def _load(self, number: int) -> Cells:
-        with self._lock:
-            self._file.seek(self._offsets[number])
-            return pickle.load(self._file)  # noqa: S301 - our own file, which has no name
-
-    def _grown(self, number: int, tree: shapely.STRtree) -> Cells:
-        own, box, seen = self._load(number), self._boxes[number], self._slide.description
-        if box is None:
-            return own
-        low, high = np.reshape(box.bounds, (2, 2))
-        rings = [own.outlines.vertices.reshape(-1, RAYS, 2)]
-        for other in (self._load(n) for n in tree.query(box) if n != number):
-            if (other.index.planes[0] == own.index.planes[0]).all():
-                boxes = self._reached(other)
-                near = ((boxes[:, 2:] > low) & (boxes[:, :2] < high)).all(axis=1)
-                rings.append(other.outlines.vertices.reshape(-1, RAYS, 2)[near])
-        grown = expand(
-            np.concatenate(rings), self._expansion_um, self._size, (seen.width, seen.height)
-        )
-        outlines, nuclei = (Outlines.of_rings(part[: len(own)]) for part in grown)
-        index = replace(
-            own.index, xy_px=outlines.centroids(), kinds=np.full(len(own), CELL, np.uint8)
-        )
-        cells = Cells(index, outlines, nuclei)
-        scores = {n: v for n, v in own.measurements.items() if not np.isnan(v).all()}
-        measured = measure_together(cells, self._slide, self._signals)
-        return replace(cells, measurements={**measured, **scores})
+def grow(own: Cells, around: Rings, slide: Slide, signals: Signals, expansion_um: float) -> Cells:
+    if not len(own):
+        return own
+    seen = slide.description
+    assert seen.pixel_size
+    rings = np.concatenate([own.outlines.vertices.reshape(-1, RAYS, 2), around])
+    grown = expand(rings, expansion_um, seen.pixel_size, (seen.width, seen.height))
+    outlines, nuclei = (Outlines.of_rings(part[: len(own)]) for part in grown)
+    index = replace(own.index, xy_px=outlines.centroids(), kinds=np.full(len(own), CELL, np.uint8))
+    cells = Cells(index, outlines, nuclei)
+    scores = {n: v for n, v in own.measurements.items() if not np.isnan(v).all()}
+    return replace(cells, measurements={**measure_together(cells, slide, signals), **scores})

@@ -166,7 +166,11 @@ class Translation:
     """What `--translate` names: `macenko`, a model, or the models of several sites."""
 
     def __init__(self, name: str | Path) -> None:
-        self.name, path, self._models = Path(name).name, Path(name).expanduser(), dict[str, Model]()
+        self.name, path, self._models = (
+            Path(name).name,
+            Path(name).expanduser().absolute(),
+            dict[str, Model](),
+        )
         if str(name).lower() == MACENKO:
             return
         whole = path if path.suffix else path.with_suffix(MODEL_SUFFIX)

@@ -9,8 +9,8 @@ from shapely.geometry.base import BaseGeometry
 from qpcells.core.cells import TILE, CellIndex
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.regions import Locator, containers, same_nuclei
+from qpcells.inference.blocks import Found
 from qpcells.inference.planning import ImagePlan
-from qpcells.inference.scanning import Spool
 from qpcells.inference.scope import Scope
 from qpcells.projects.edit import Edit
 from qpcells.projects.record import Record, compare
@@ -41,7 +41,7 @@ def _both(
     }
 
 
-def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool) -> Merged:
+def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bool) -> Merged:
     """Fill in `edit`. Its image was read after the run, so it may differ from the plan's."""
     now, size = edit.data.index, plan.pixel_size
     annotations = list(edit.data.annotations)
@@ -74,14 +74,14 @@ def merge(edit: Edit, plan: ImagePlan, spool: Spool, record: Record, fresh: bool
         deleted &= ~redone(Locator(record.cells))
     staying = ~edit.removed_cells & (now.kinds != TILE)
 
-    found = spool.index()
+    found = batches.index
     locator = Locator(found)
     inside = locator.in_any(analysed) & locator.in_any(_as_annotations(wanted))
     frozen = locator.in_any(scope.reviewed)
     settled = CellIndex.join([now.take(staying), record.cells.take(deleted)])
     new = inside & ~frozen & ~same_nuclei(found, settled, size)
     parents, first = locator.innermost(holders), 0
-    for cells in spool:
+    for cells in batches:
         rows = slice(first, first + len(cells))
         edit.add_cells(cells.take(new[rows]), parents[rows][new[rows]])
         first = rows.stop

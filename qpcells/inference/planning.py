@@ -24,7 +24,7 @@ from qpcells.inference.looks import Translation
 from qpcells.inference.scope import Scope, Selection
 from qpcells.inference.signals import Channels, Signals
 from qpcells.markers.ihc import Call, Marker, marker_of
-from qpcells.models.store import Model
+from qpcells.models.store import LYMPHOCYTES, Model
 from qpcells.projects.project import Project
 from qpcells.projects.record import current_record
 from qpcells.slides.fluorescence import NuclearSignal
@@ -34,6 +34,8 @@ from qpcells.slides.tissue import find_tissue
 
 _COARSE_PIXEL_UM = 0.8
 _SKIPS_NAMED = 5
+_DENSE_PER_MM2, _HEAVY_GB = 8000, 2
+_CELL_BYTES, _CHANNEL_BYTES = 860, 22  # of QuPath 0.7's heap, before it draws anything
 _EXPANSION_UM = {ImageType.FLUORESCENCE: 2.0, ImageType.IHC: 3.0}
 
 
@@ -155,7 +157,7 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
             )
     areas = scope.areas(seen.width, seen.height)
     notes += _scope_notes(scope, request.selection, bool(areas))
-    return ImagePlan(
+    plan = ImagePlan(
         image=image,
         label=project.label(image),
         description=seen,
@@ -177,6 +179,20 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
         areas=areas,
         notes=notes,
     )
+    notes += _memory_notes(plan)
+    return plan
+
+
+def _memory_notes(plan: ImagePlan) -> list[str]:
+    channels = len(plan.signals.measured) if isinstance(plan.signals, Channels) else 0
+    cells = plan.area_mm2 * _DENSE_PER_MM2 / (4 if plan.model.card.finds == LYMPHOCYTES else 1)
+    if (gigabytes := cells * (_CELL_BYTES + channels * _CHANNEL_BYTES) / 1e9) < _HEAVY_GB:
+        return []
+    return [
+        f"If its tissue is dense, it has {cells / 1e6:.1f} million cells, and QuPath needs over "
+        f"{gigabytes:.0f} GB to open it. To restrict that, draw regions"
+        f"{', or measure fewer channels with --channel' * bool(channels)}."
+    ]
 
 
 def _scope_notes(scope: Scope, selection: Selection, has_area: bool) -> list[str]:

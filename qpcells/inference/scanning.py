@@ -1,12 +1,11 @@
 """Find and measure the cells of many tiles at once."""
 
 import os
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,26 +86,3 @@ class Scanner:
             Outlines.none(len(outlines)),
             measurements,
         )
-
-
-class Spool:
-    """Holds found cells on disk, so that memory does not fill with outlines."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._indexes: list[CellIndex] = []
-
-    def append(self, cells: Cells) -> None:
-        if len(cells):
-            pickle.dump(cells, self._file, pickle.HIGHEST_PROTOCOL)
-            self._indexes.append(cells.index)
-
-    def index(self) -> CellIndex:
-        self._indexes = [CellIndex.join(self._indexes)]
-        return self._indexes[0]
-
-    def __iter__(self) -> Iterator[Cells]:
-        end = self._file.seek(0, os.SEEK_END)
-        self._file.seek(0)
-        while self._file.tell() < end:
-            yield pickle.load(self._file)  # noqa: S301 - our own file, which has no name

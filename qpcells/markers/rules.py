@@ -173,6 +173,8 @@ def read_rules(name_or_path: str | Path) -> tuple[Rules, list[str]]:
         return rules, rules.check()
     except UnicodeDecodeError:
         raise QpcellsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except QpcellsError as error:
+        raise error if str(path) in str(error) else QpcellsError(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise QpcellsError(

@@ -24,6 +24,14 @@ class Device:
         network.to(self.where, self.dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return network
 
+    def each(self) -> list["Device"]:
+        """Plain `cuda` stands for every GPU that this process may use."""
+        if self.where != torch.device("cuda"):
+            return [self]
+        return [
+            Device(torch.device("cuda", n), self.dtype) for n in range(torch.cuda.device_count())
+        ]
+
     def __str__(self) -> str:
         precision = next(name for name, dtype in _PRECISIONS.items() if dtype == self.dtype)
         if self.where.type == "cuda":

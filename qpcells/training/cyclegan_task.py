@@ -25,7 +25,7 @@ from qpcells.training.fields import Field, FieldStore
 from qpcells.training.loop import Validation
 
 PIXEL_SIZE_UM = 0.5
-_CYCLE_WEIGHT, _POOL = 10, 50
+_CYCLE_WEIGHT, _POOL, _DETAIL_PX = 10, 50, 17
 _LEAST_DARKER = 0.8  # of nuclei; an inverted mapping makes them pale
 _JITTER = np.array([0.1, 0.1, 0.05])  # brightness, contrast, saturation
 _DIRECTIONS = np.exp(2j * np.pi * np.arange(STORED_RAYS) / STORED_RAYS)[:, None].view(float)
@@ -43,11 +43,15 @@ class Settings:
     """For this share of the steps a fading loss holds the output to a first guess, which sets
     nuclei dark and spares the steps in which a CycleGAN finds its colours."""
     falling_share: float = 0
+    detail_weight: float = 0
+    """Of a lasting loss that holds only the first guess's light and dark at a nucleus's scale."""
 
 
 SETTINGS = {
     "paper": Settings(64, 9, 256, 2, 2e-4, 100),
-    "fast": Settings(16, 4, 96, 3, 1e-3, 100, anchored_share=0.3, falling_share=0.5),
+    "fast": Settings(
+        16, 4, 96, 3, 1e-3, 100, anchored_share=0.3, falling_share=0.5, detail_weight=30
+    ),
 }
 
 
@@ -55,10 +59,17 @@ def _squared(scores: Tensor, wanted: float) -> Tensor:
     return (scores.float() - wanted).square().mean()
 
 
+def _detail(picture: Tensor) -> Tensor:
+    grey = picture.float().mean(dim=1, keepdim=True)
+    for side in ((1, _DETAIL_PX), (_DETAIL_PX, 1)):
+        grey = functional.avg_pool2d(grey, side, 1, [n // 2 for n in side], count_include_pad=False)
+    return picture.float().mean(dim=1, keepdim=True) - grey
+
+
 class CycleGan(nn.Module):
     def __init__(self, inputs: int, kinds: int, settings: Settings) -> None:
         super().__init__()
-        size = settings.width, settings.blocks
+        size, self._detail_weight = (settings.width, settings.blocks), settings.detail_weight
         self.a_to_b, self.b_to_a = Generator(inputs, 3, *size), Generator(3, inputs, *size)
         self.segmenter = Generator(3, kinds, *size)
         self.judges = nn.ModuleList(discriminator(n, settings.width) for n in (inputs, 3))
@@ -89,6 +100,7 @@ class CycleGan(nn.Module):
             "cycle": _CYCLE_WEIGHT * (cycles[0] + cycles[1]),
             "dice": 1 - (2 * (p * true).sum(axes) / (p.sum(axes) + true.sum(axes) + 1e-7)).mean(),
             "anchor": anchor * _CYCLE_WEIGHT * (fake_b.float() - guess).abs().mean(),
+            "detail": self._detail_weight * _detail(fake_b - guess).abs().mean(),
         }
 
 

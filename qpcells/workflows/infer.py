@@ -3,22 +3,23 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from qpcells.core.classes import class_parts
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.images import ImageType, PixelSize
 from qpcells.core.regions import TISSUE_CLASS
-from qpcells.inference.analysing import analyse
+from qpcells.inference.analysing import analysed
+from qpcells.inference.analyst import Pool, Threads
 from qpcells.inference.choosing import Request
+from qpcells.inference.cluster import Cluster
 from qpcells.inference.looks import Translation
 from qpcells.inference.merging import Merged, merge
 from qpcells.inference.planning import ImagePlan, plan_image
-from qpcells.inference.scanning import Spool, usable_cores
+from qpcells.inference.scanning import usable_cores
 from qpcells.inference.scope import Selection
 from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest
@@ -35,10 +36,6 @@ from qpcells.slides.slide import Slide
 from qpcells.workflows.common import Failures, listed, log
 from qpcells.workflows.opening import open_image
 from qpcells.workflows.scores import refresh_scores, score_settings
-
-if TYPE_CHECKING:
-    from qpcells.inference.detector import Detector
-    from qpcells.models.devices import Device
 
 TILE_RANGE_PX = (TILE_GRID_PX, 8192)
 _TISSUE_COLOUR = (0, 150, 170)
@@ -132,6 +129,8 @@ def infer(
     backend: str = "auto",
     workers: int | None = None,
     tile_px: int | None = None,
+    cluster: str | None = None,
+    jobs: int = 1,
     progress: Progress | None = None,
 ) -> InferResult:
     """Find, classify and measure the cells in a project's regions, and write them into it.
@@ -175,8 +174,19 @@ def infer(
         require_writable(opened.path)
     opened.classes()  # a damaged class list should stop the run now, not at its end
     score_settings(opened)
-    with BackendChoice(backend, log.warning) as choice, ThreadPoolExecutor(1) as background:
-        loading = background.submit(_load_device, device, precision)
+    with (
+        BackendChoice(backend, log.warning) as choice,
+        ThreadPoolExecutor(1) as background,
+        ExitStack() as resources,
+    ):
+        loading: Future[Pool]
+        if cluster:
+            remote = resources.enter_context(closing(Cluster(cluster, jobs, device, precision)))
+            if not dry_run:
+                remote.connect()  # before planning, so that Slurm's queue runs meanwhile
+            loading = background.submit(lambda: remote)
+        else:
+            loading = background.submit(_threads, device, precision, request.workers)
         plans = []
         for image in chosen:
             progress.planning(opened.label(image))
@@ -199,7 +209,6 @@ def infer(
         run = _Run(
             Change(opened, "infer", choice.backend),
             loading.result(),
-            request.workers,
             tile_px,
             fresh,
             progress,
@@ -236,35 +245,35 @@ def _require_regions(plans: Sequence[ImagePlan], selection: Selection, failures:
         )
 
 
-def _load_device(name: str, precision: str) -> "Device":
+def _threads(name: str, precision: str, workers: int) -> Pool:
     """Import PyTorch, which takes a second that planning can use."""
     from qpcells.models.devices import choose_device
 
-    return choose_device(name, precision)
+    return Threads(choose_device(name, precision), workers)
 
 
 @dataclass
 class _Run:
     change: Change
-    device: "Device"
-    workers: int
+    pool: Pool
     tile_px: int | None
     fresh: bool
     progress: Progress
-    detectors: "dict[Path, Detector]" = field(default_factory=dict)
 
     def analyse(self, plan: ImagePlan, slide: Slide) -> ImageResult:
         project = self.change.project
         colours = plan.colours
         if plan.tissue:
             colours[TISSUE_CLASS] = _TISSUE_COLOUR
-        with explained_write(project.folder), scratch_file(project.folder) as file:
-            spool = Spool(file)
-            self._scan(plan, slide, spool)
+
+        def advanced(share: float) -> None:
+            self.progress.advanced(plan.label, share * plan.area_mm2)
+
+        with analysed(plan, slide, self.pool, self.tile_px, project.folder, advanced) as found:
 
             def prepare(edit: Edit) -> Merged:
                 record = current_record(project, plan.image, edit.data.index)
-                merged = merge(edit, plan, spool, record, self.fresh)
+                merged = merge(edit, plan, found, record, self.fresh)
                 refresh_scores(project, plan.image, edit, slide)
                 return merged
 
@@ -278,14 +287,3 @@ class _Run:
         return ImageResult(
             plan.image.id, plan.label, plan.area_mm2, merged.counts, merged.replaced, merged.kept
         )
-
-    def _scan(self, plan: ImagePlan, slide: Slide, spool: Spool) -> None:
-        from qpcells.inference.detector import make_detector
-
-        if plan.model.path not in self.detectors:
-            self.detectors[plan.model.path] = make_detector(plan.model, self.device)
-        detector, folder = self.detectors[plan.model.path], self.change.project.folder
-        for share, cells in analyse(plan, slide, detector, self.workers, self.tile_px, folder):
-            if cells:
-                spool.append(cells)
-            self.progress.advanced(plan.label, share * plan.area_mm2)

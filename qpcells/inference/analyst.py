@@ -1,0 +1,120 @@
+"""The work on one tile, which is the same in a thread here and on a cluster's worker."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from qpcells.core.cells import Cells
+from qpcells.core.stains import Stains
+from qpcells.inference.blocks import pack
+from qpcells.inference.growing import Rings, grow
+from qpcells.inference.planning import ImagePlan
+from qpcells.inference.scanning import Scanner, in_order
+from qpcells.inference.signals import Channels
+from qpcells.inference.tiling import Tile, default_tile_px
+from qpcells.slides.fluorescence import NuclearSignal
+from qpcells.slides.slide import Slide
+
+if TYPE_CHECKING:
+    from qpcells.inference.detector import Detector
+    from qpcells.models.devices import Device
+
+
+class Analyst:
+    """Any number of threads may use one. Its results are `pack`ed."""
+
+    def __init__(self, plan: ImagePlan, slide: Slide, detector: "Detector") -> None:
+        slide.use_pixel_size(plan.pixel_size)
+        self._plan, self._slide, signals = plan, slide, plan.signals
+        read: Callable = slide.read
+        if isinstance(signals, Channels):
+            nuclear = NuclearSignal(slide, signals.nuclear, brightness=plan.brightness)
+            read = nuclear.shares if detector.takes_floats else nuclear.read
+        if plan.translation:
+            read = plan.translation.of(slide, plan.image.metadata, detector.device)
+        self._stains = signals if isinstance(signals, Stains) else None
+        self._scanner = Scanner(
+            read,
+            slide.scale(plan.model.card.pixel_size_um),
+            plan.pixel_size,
+            detector,
+            plan.model_classes,
+            self._stains if plan.expansion_um is None else None,
+            slide.read if plan.translation else None,
+        )
+
+    def _finished(self, cells: Cells) -> bytes:
+        call = self._plan.call
+        return pack(call.apply(cells, self._stains) if call and self._stains else cells)
+
+    def find(self, tile: Tile) -> bytes:
+        cells = self._scanner.cells_in(tile)
+        return self._finished(cells) if self._plan.expansion_um is None else pack(cells)
+
+    def grow(self, own: Cells, around: Rings) -> bytes:
+        plan = self._plan
+        assert plan.expansion_um is not None
+        return self._finished(grow(own, around, self._slide, plan.signals, plan.expansion_um))
+
+
+class Job(NamedTuple):
+    name: str
+    step: Callable[..., bytes]
+    """A method of `Analyst`."""
+    arguments: tuple
+
+
+class Abilities(NamedTuple):
+    """What the tiling has to know of the device."""
+
+    device: str
+    on_cpu: bool
+    tile_px: int
+
+    @classmethod
+    def of(cls, detector: "Detector", workers: int) -> "Abilities":
+        device = detector.device
+        usual_px = default_tile_px(device.dtype.itemsize, workers)
+        tile_px = min(usual_px, detector.largest_tile_px or usual_px)
+        return cls(str(device), device.where.type == "cpu", tile_px)
+
+
+class Crew(NamedTuple):
+    """Stands ready for one image."""
+
+    abilities: Abilities
+    do: Callable[[Iterable[Job]], Iterator[tuple[str, bytes]]]
+    """Yields each job's name and result, in any order."""
+
+
+class Pool(Protocol):
+    def crew(self, plan: ImagePlan, slide: Slide) -> AbstractContextManager[Crew]: ...
+
+
+class Threads:
+    """The pool of this machine."""
+
+    def __init__(self, device: "Device", workers: int) -> None:
+        self._device, self._workers, self._detectors = device, workers, dict[Path, "Detector"]()
+
+    def __str__(self) -> str:
+        return str(self._device)
+
+    @contextmanager
+    def crew(self, plan: ImagePlan, slide: Slide) -> Iterator[Crew]:
+        from qpcells.inference.detector import make_detector
+
+        if plan.model.path not in self._detectors:
+            self._detectors[plan.model.path] = make_detector(plan.model, self._device)
+        detector = self._detectors[plan.model.path]
+        analyst = Analyst(plan, slide, detector)
+
+        def work(job: Job) -> tuple[str, bytes]:
+            return job.name, job.step(analyst, *job.arguments)
+
+        def do(jobs: Iterable[Job]) -> Iterator[tuple[str, bytes]]:
+            with detector.running():
+                yield from in_order(work, jobs, self._workers + detector.waiting_threads)
+
+        yield Crew(Abilities.of(detector, self._workers), do)

@@ -1,0 +1,238 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import qpcells
+from qpcells import QpcellsError
+from qpcells.inference import detector
+from qpcells.inference.analyst import Analyst
+from qpcells.inference.planning import ImagePlan
+from qpcells.models.compact.network import CompactNetwork
+from qpcells.workflows.infer import Progress
+from tests.multiplex import render_multiplex, write_multiplex
+from tests.support import Study, checksums
+from tests.test_cli import run
+
+SMALL = {"precision": "fp32", "tile_px": 128}
+LOOPBACK = "127.0.0.1"
+
+
+class StopAt(Progress):
+    def __init__(self, tiles, act=None):
+        self.left, self.act = tiles, act
+
+    def advanced(self, label, area_mm2):
+        self.left -= 1
+        if not self.left:
+            if not self.act:
+                raise KeyboardInterrupt
+            self.act()
+
+
+def assert_same(first, second):
+    assert len(first) > 50
+    assert np.array_equal(first.outlines.vertices, second.outlines.vertices)
+    assert first.index.class_counts() == second.index.class_counts()
+    assert list(first.measurements) == list(second.measurements)
+    for name, values in first.measurements.items():
+        assert np.allclose(values, second.measurements[name], atol=1e-4, equal_nan=True)
+
+
+def blocks(study):
+    return sorted(study.project.folder.glob("qpcells/unfinished/*/*/*.npz"))
+
+
+@pytest.fixture
+def glowing(tmp_path):
+    slide = write_multiplex(tmp_path / "a.ome.tif", render_multiplex(380, 300)[0])
+    return Study(qpcells.new(tmp_path / "glowing", slide).path)
+
+
+@pytest.fixture
+def searched(monkeypatch):
+    tiles, find = [], Analyst.find
+    monkeypatch.setattr(Analyst, "find", lambda self, tile: tiles.append(tile) or find(self, tile))
+    return tiles
+
+
+def local_cells(study):
+    study.infer(**SMALL)
+    cells = study.cells()
+    study.undo()
+    return cells
+
+
+def test_an_interrupted_run_repeats_only_unfinished_and_damaged_tiles(study, searched):
+    expected, before, tiles = local_cells(study), checksums(study.project.folder), len(searched)
+    with pytest.raises(KeyboardInterrupt):
+        study.infer(progress=StopAt(10), **SMALL)
+    assert checksums(study.project.folder) == before
+    cut, zeroed, *_ = kept = blocks(study)
+    assert len(kept) == 10
+    cut.write_bytes(cut.read_bytes()[:-50])
+    zeroed.write_bytes(zeroed.read_bytes()[:100] + bytes(60) + zeroed.read_bytes()[160:])
+    searched.clear()
+    study.infer(**SMALL)
+    assert len(searched) == tiles - 8
+    assert_same(study.cells(), expected)
+    assert not blocks(study)
+
+
+def test_cells_that_grow_resume_in_their_second_pass(glowing, searched):
+    expected, tiles = local_cells(glowing), len(searched)
+    with pytest.raises(KeyboardInterrupt):
+        glowing.infer(progress=StopAt(tiles + 2), **SMALL)
+    searched.clear()
+    glowing.infer(**SMALL)
+    assert not searched
+    assert_same(glowing.cells(), expected)
+
+
+@pytest.mark.parametrize("change", ["model", "slide"])
+def test_tiles_of_other_settings_or_pixels_are_not_reused(study, searched, tmp_path, change):
+    with pytest.raises(KeyboardInterrupt):
+        study.infer(progress=StopAt(3), **SMALL)
+    first = searched[0]
+    searched.clear()
+    if change == "slide":
+        os.utime(tmp_path / "colon.tif", (1, 1))
+    study.infer(model="ihc-nuclei" if change == "model" else None, **SMALL)
+    assert first in searched
+
+
+def test_several_devices_share_tiles_and_shrink_batches_that_do_not_fit(study, monkeypatch):
+    expected, find, sizes, networks = local_cells(study), CompactNetwork.find, Counter(), set()
+
+    def cramped(self, x, *rest):
+        sizes[len(x)] += 1
+        networks.add(id(self))
+        time.sleep(0.05)  # so that tiles pile up
+        if len(x) > 1:
+            raise torch.OutOfMemoryError
+        return find(self, x, *rest)
+
+    monkeypatch.setattr(CompactNetwork, "find", cramped)
+    monkeypatch.setattr(
+        detector, "make_detector", lambda m, device: detector.BatchingDetector(m, device, [device])
+    )
+    study.infer(**SMALL)
+    assert_same(study.cells(), expected)
+    assert len(networks) == 2
+    assert 1 <= sizes.total() - sizes[1] <= 6
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A real scheduler and two worker processes, on loopback."""
+    folder = tmp_path_factory.mktemp("dask")
+    file = folder / "scheduler.json"
+    shared = ["--host", LOOPBACK, "--scheduler-file", file, "--no-dashboard"]
+    shared += ["--dashboard-address", f"{LOOPBACK}:0"]
+
+    def start(kind, *options):
+        command = [sys.executable, "-m", f"distributed.cli.dask_{kind}", *shared, *options]
+        return subprocess.Popen(command, cwd=folder, stderr=subprocess.DEVNULL)
+
+    processes = [start("scheduler", "--port", "0")]
+    processes += [start("worker", "--no-nanny", "--nthreads", "2") for _ in range(2)]
+    try:
+        deadline = time.monotonic() + 120
+        while not (file.exists() and file.read_bytes().endswith(b"}")):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        yield json.loads(file.read_bytes())["address"], processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_a_cluster_grows_and_measures_the_same_cells(glowing, cluster):
+    expected = local_cells(glowing)
+    assert "workers of tcp://" in glowing.infer(cluster=cluster[0], **SMALL).device
+    assert_same(glowing.cells(), expected)
+
+
+def test_a_workers_refusal_reaches_the_user(study, cluster):
+    with pytest.raises(QpcellsError, match="no device 'cuda:99'"):
+        study.infer(cluster=cluster[0], device="cuda:99")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGKILL")
+def test_a_killed_client_and_a_killed_worker_lose_nothing(study, cluster, caplog):
+    (address, workers), expected = cluster, local_cells(study)
+    script = f"""
+import os, qpcells
+from qpcells.workflows.infer import Progress
+class Dies(Progress):
+    done = 0
+    def advanced(self, *_):
+        self.done += 1
+        if self.done == 7:
+            os.kill(os.getpid(), 9)
+qpcells.infer({str(study.path)!r}, cluster={address!r}, device="cpu", backend="builtin", progress=Dies(), **{SMALL})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    study.infer(cluster=address, progress=StopAt(3, workers[0].kill), **SMALL)
+    assert "had finished 7 of" in caplog.text
+    assert workers[0].wait(5) == -signal.SIGKILL
+    assert_same(study.cells(), expected)
+
+
+def test_a_cluster_that_cannot_be_had_is_refused(study):
+    with pytest.raises(QpcellsError, match="Check the address"):
+        study.infer(cluster="nonsense://x")
+    assert "workers of slurm" in run("infer", study.path, "--cluster", "slurm", "--dry-run")
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_slurm_workers_connect_over_tls(study, tmp_path):
+    """sbatch is a stand-in here, which runs the job on this machine."""
+    expected, tools = local_cells(study), tmp_path / "bin"
+    tools.mkdir()
+    for name, body in {
+        "sbatch": f'cp "$1" {tmp_path}/job; setsid bash {tmp_path}/job >/dev/null 2>&1 & echo $!',
+        "scancel": 'kill -9 -- "-$1"',
+    }.items():
+        (tools / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (tools / name).chmod(0o755)
+    (tmp_path / "jobqueue.yaml").write_text(f"""
+jobqueue:
+  slurm:
+    cores: 2
+    memory: 8GB
+    shared-temp-directory: {tmp_path}
+    worker-extra-args: ["--host {LOOPBACK}"]
+    scheduler-options: {{host: {LOOPBACK}}}
+""")
+    settings = {
+        "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}",
+        "DASK_CONFIG": str(tmp_path / "jobqueue.yaml"),
+    }
+    options = [
+        "--cluster=slurm",
+        "--device=cpu",
+        "--precision=fp32",
+        "--tile-size=128",
+        "--backend=builtin",
+    ]
+    command = [sys.executable, "-m", "qpcells", "infer", study.path, *options]
+    subprocess.run(command, env=os.environ | settings, check=True, timeout=300)
+    assert f"tls://{LOOPBACK}:" in (tmp_path / "job").read_text()
+    assert_same(study.cells(), expected)
+
+
+def test_the_plan_says_when_the_result_will_be_heavy_for_qupath(study, monkeypatch):
+    assert not study.infer(dry_run=True).plans[0].notes
+    monkeypatch.setattr(ImagePlan, "area_mm2", 500)
+    (note,) = study.infer(dry_run=True).plans[0].notes
+    assert "4.0 million cells, and QuPath needs over 3 GB" in note
