@@ -28,6 +28,7 @@ from qpcells.evaluation.matching import match_points
 from qpcells.evaluation.metrics import f1_score
 from qpcells.models.finding import normalise
 from qpcells.models.hovernet.network import FULL_WIDTH, INPUT_PX, NARROW_WIDTH, HoverNet
+from qpcells.models.hovernet.watershed import separate
 from qpcells.models.store import open_model, save_model
 
 _UNUSED = (
@@ -91,8 +92,8 @@ def widened(narrow: HoverNet, options: dict) -> HoverNet:
     return full
 
 
-def their_nuclei(network: torch.nn.Module, rgb: np.ndarray) -> np.ndarray:
-    """Run its patches of 256 pixels in fp32, and its watershed on maps enlarged to 0.25 µm."""
+def their_maps(network: torch.nn.Module, rgb: np.ndarray) -> np.ndarray:
+    """Run its patches of 256 pixels in fp32, and enlarge the maps to 0.25 µm."""
     padded = torch.from_numpy(np.pad(rgb, ((_INSET_PX,) * 2,) * 2 + ((0, 0),), constant_values=255))
     maps = np.zeros((*rgb.shape[:2], 3), np.float32)
     for y, x in np.ndindex(_SIDE_PX // _OUT_PX, _SIDE_PX // _OUT_PX):
@@ -100,8 +101,39 @@ def their_nuclei(network: torch.nn.Module, rgb: np.ndarray) -> np.ndarray:
         output = network(padded[None, y : y + 256, x : x + 256].permute(0, 3, 1, 2).float())
         both = torch.cat([output["np"].softmax(1)[:, 1:], output["hv"]], 1)
         maps[y : y + _OUT_PX, x : x + _OUT_PX] = both[0].permute(1, 2, 0)
-    maps = cv2.resize(maps, None, fx=2, fy=2)
-    return label_centres(network._proc_np_hv(maps[..., :1], maps[..., 1:]))[1] / 2
+    return cv2.resize(maps, None, fx=2, fy=2)
+
+
+def their_nuclei(theirs: type, maps: np.ndarray) -> np.ndarray:
+    return label_centres(theirs._proc_np_hv(maps[..., :1], maps[..., 1:]))[1] / 2
+
+
+def picture() -> np.ndarray:
+    tiles = [cv2.imread(str(p)) for p in sorted((DATA / "mxif/hemit_colon/test").glob("*.he.jpg"))]
+    return np.vstack([np.hstack(tiles[n : n + 5]) for n in range(0, 25, 5)])[:_SIDE_PX, :_SIDE_PX]
+
+
+def agreement(first: np.ndarray, second: np.ndarray) -> float:
+    match = match_points(first, second, 2)
+    return f1_score(match.pairs, match.labels, match.predictions)
+
+
+def watersheds(theirs: type, narrow: Path) -> None:
+    """Compare the two on the same maps, and the peer with itself when its patches are shifted."""
+    network, rgb, shift = open_model(narrow).network().eval(), picture()[..., ::-1], _OUT_PX // 2
+
+    def as_theirs(x: torch.Tensor) -> dict:
+        output = network(normalise(x.permute(0, 2, 3, 1)))
+        return {"np": output[:, :2], "hv": output[:, 2:4]}
+
+    maps, shifted = (their_maps(as_theirs, np.roll(rgb, (n, n), (0, 1))) for n in (0, shift))
+    expected, moved = their_nuclei(theirs, maps), their_nuclei(theirs, shifted) - shift
+    ours = label_centres(separate(*np.moveaxis(maps, 2, 0).copy()))[1] / 2
+    inner = [xy[(xy < _SIDE_PX - shift - 10).all(1) & (xy > 10).all(1)] for xy in (expected, moved)]
+    print(
+        f"F1 within 1 µm: the two watersheds {agreement(expected, ours):.4f}, TIAToolbox and "
+        f"itself shifted {agreement(*inner):.4f}"
+    )
 
 
 def speed(theirs: type, narrow: Path, folder: Path) -> None:
@@ -109,15 +141,14 @@ def speed(theirs: type, narrow: Path, folder: Path) -> None:
     options = model.card.network | {"width": FULL_WIDTH}
     full = widened(model.network(), options)
     save_model(path := folder / "full.safetensors", replace(model.card, network=options), full)
-    tiles = [cv2.imread(str(p)) for p in sorted((DATA / "mxif/hemit_colon/test").glob("*.he.jpg"))]
-    bgr = np.vstack([np.hstack(tiles[n : n + 5]) for n in range(0, 25, 5)])[:_SIDE_PX, :_SIDE_PX]
+    bgr = picture()
     cv2.imwrite(str(folder / "a.png"), bgr)
     area, network = (
         (_SIDE_PX / 2000) ** 2,
         twin(theirs, open_model(path).network(), options["types"]),
     )
     started = time.process_time()
-    expected = their_nuclei(network, bgr[..., ::-1])
+    expected = their_nuclei(theirs, their_maps(network, bgr[..., ::-1]))
     peer_s = time.process_time() - started
     print(f"TIAToolbox: {len(expected):,} nuclei, {peer_s / area:.1f} CPU-s/mm²")
     for precision in ("bf16", "fp32"):
@@ -127,8 +158,7 @@ def speed(theirs: type, narrow: Path, folder: Path) -> None:
         started = time.process_time()
         qpcells.infer(project, model=path, precision=precision, backend="builtin")
         own_s, found = time.process_time() - started, cells_of(project).index.xy_px
-        match = match_points(expected, found, 2)
-        same = f1_score(match.pairs, match.labels, match.predictions)
+        same = agreement(expected, found)
         print(
             f"qpcells, {precision}: {len(found):,} nuclei, F1 {same:.4f} within 1 µm, "
             f"{own_s / area:.1f} CPU-s/mm², {peer_s / own_s:.2f}x"
@@ -143,6 +173,7 @@ def main() -> None:
     theirs = peer(options.peer)
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         outputs(theirs)
+        watersheds(theirs, options.model)
         speed(theirs, options.model, Path(folder))
 
 
