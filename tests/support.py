@@ -38,10 +38,11 @@ needs_qupath = pytest.mark.skipif(
 
 
 def unscored(annotations):
-    """Return annotations as they are without our scores."""
+    """Return annotations as they are without our scores, and without the regions that we derive."""
     return [
         replace(a, measurements={n: v for n, v in a.measurements.items() if not is_score(n)})
         for a in annotations
+        if not a.class_name.startswith("qpcells: ")
     ]
 
 

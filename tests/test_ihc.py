@@ -98,7 +98,8 @@ def test_a_nuclear_marker_is_called_and_graded(tmp_path):
     assert result.plans[0].model.card.name == "ihc-nuclei"
     names, cells = classes_at(study, xy)
     assert names == ["Positive" if level else "Negative" for level in levels]
-    assert cells.measurements["DAB: Mean"] == pytest.approx(levels, rel=0.15, abs=0.02)
+    # An outline takes in the blurred rim, which is paler.
+    assert cells.measurements["DAB: Mean"] == pytest.approx(0.88 * levels, rel=0.08, abs=0.02)
     assert result.images[0].positive_share == 18 / 25
 
     result = study.infer(h_score=True)

@@ -11,7 +11,7 @@ from PIL import Image
 
 import qpcells
 from qpcells.core.ids import find_ids, id_strings
-from qpcells.core.objects import Plane
+from qpcells.core.objects import Plane, is_score
 from qpcells.core.regions import is_reviewed
 from qpcells.evaluation.matching import match_points
 from qpcells.slides.opening import open_slide
@@ -65,7 +65,11 @@ def test_qupath_sees_our_cells_and_its_own_annotations_unchanged(study, backend)
     after, seen, measured = ask(study, annotations + script)
     cells = study.cells()
     rows = {text: row for row, text in enumerate(id_strings(cells.index.ids))}
-    assert after == before
+    assert [
+        a | {"values": {n: v for n, v in a["values"].items() if not is_score(n)}}
+        for a in after
+        if not a.get("className", "").startswith("qpcells: ")
+    ] == before
     assert len(seen) == len(cells) > 100 > len(theirs)
     for cell, by_qupath in zip(seen, measured, strict=True):
         row = rows[cell["id"]]
