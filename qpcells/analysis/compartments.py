@@ -44,31 +44,30 @@ class Compartments:
         shape: tuple[int, int],
     ) -> None:
         """The window has `shape` samples of `step_px`, from the sample at `corner`."""
-        self._cells = len(cells)
-        self._starts, self._lengths, self._ends, areas = _runs(
+        self._places, self._ends = _pixels(
             _rings(cells, step_px, corner), _rings(nuclei, step_px, corner), *shape
         )
         self._members = np.array(list(_MEMBERS.values()), float).T
-        areas = areas.reshape(-1, _KINDS) @ self._members
+        areas = np.diff(self._ends, prepend=0).reshape(-1, _KINDS) @ self._members
         self._areas = np.where(areas > 0, areas, np.nan)
 
     def means(self, channel: NDArray) -> NDArray[np.float64]:
         """Return a row a cell and a column for each of `NAMES`; NaN where there is no pixel."""
-        sums = _sums(channel.ravel(), self._starts, self._lengths, self._ends)
+        sums = _sums(channel.ravel(), self._places, self._ends)
         return sums.reshape(-1, _KINDS) @ self._members / self._areas
 
 
 @compiled
-def _sums(pixels: NDArray, starts: NDArray, lengths: NDArray, ends: NDArray) -> NDArray[np.float64]:
-    sums, run = np.zeros(len(ends)), 0
+def _sums(pixels: NDArray, places: NDArray, ends: NDArray) -> NDArray[np.float64]:
+    sums, first = np.zeros(len(ends)), np.uint64(0)
     for group in range(len(ends)):
-        total = pixels[:0].sum() * np.int64(0)  # whole numbers add faster as such
-        while run < ends[group]:
-            at = np.uint64(starts[run])
-            for step in range(np.uint64(lengths[run])):
-                total += pixels[at + step]
-            run += 1
-        sums[group] = total
+        total, end = (
+            pixels[:0].sum() * np.int64(0),
+            np.uint64(ends[group]),
+        )  # whole numbers add faster as such
+        for at in range(first, end):
+            total += pixels[places[at]]
+        sums[group], first = total, end
     return sums
 
 
@@ -86,13 +85,11 @@ def _toggle(mask: NDArray, rings: Rings, row: int, left: int, top: int, bit: int
 
 
 @compiled
-def _runs(
-    cells: Rings, nuclei: Rings, height: int, width: int
-) -> tuple[NDArray, NDArray, NDArray, NDArray]:
-    """Group each cell's runs of pixels by kind. Return them, and each group's end and area."""
+def _pixels(cells: Rings, nuclei: Rings, height: int, width: int) -> tuple[NDArray, NDArray]:
+    """Group each cell's pixels by kind. Return their places in the window, and each group's end."""
     count = len(cells[2]) - 1
-    runs, used = np.empty((2, 64 * count + 64), np.uint32), 0
-    ends, areas = np.zeros(count * _KINDS, np.int64), np.zeros(count * _KINDS)
+    places, used = np.empty(400 * count, np.uint32), 0
+    ends = np.zeros(count * _KINDS, np.int64)
     for row in range(count):
         x0, y0, x1, y1 = float(width), float(height), 0.0, 0.0
         for vertices, offsets, firsts in (cells, nuclei):
@@ -105,27 +102,22 @@ def _runs(
         mask = np.zeros((max(bottom - top, 0), max(right - left, 0)), np.uint8)
         _toggle(mask, cells, row, left, top, _IN_CELL)
         _toggle(mask, nuclei, row, left, top, _IN_NUCLEUS)
-        found, total, sizes = np.empty((mask.size, 3), np.int64), 0, np.zeros(_KINDS, np.int64)
+        kinds, sizes = np.zeros_like(mask), np.zeros(_KINDS, np.int64)
         for y in range(1, mask.shape[0] - 1):
-            before = 0
             for x in range(1, mask.shape[1] - 1):
                 around = mask[y - 1, x] & mask[y + 1, x] & mask[y, x - 1] & mask[y, x + 1]
-                kind = mask[y, x] + _ON_EDGE * (mask[y, x] & ~around & _IN_CELL)
-                if kind and kind != before:
-                    found[total, 0], found[total, 1] = kind, (top + y) * width + left + x
-                    found[total, 2] = 0
-                    sizes[kind] += 1
-                    total += 1
+                kinds[y, x] = mask[y, x] + _ON_EDGE * (mask[y, x] & ~around & _IN_CELL)
+                sizes[kinds[y, x]] += 1
+        sizes[0] = 0
+        if used + mask.size > len(places):
+            places = np.concatenate((places, np.empty(used + mask.size, np.uint32)))
+        free = used + np.cumsum(sizes) - sizes
+        for y in range(1, mask.shape[0] - 1):
+            for x in range(1, mask.shape[1] - 1):
+                kind = kinds[y, x]
                 if kind:
-                    found[total - 1, 2] += 1
-                before = kind
-        if used + total > runs.shape[1]:
-            runs = np.concatenate((runs, np.empty((2, used + total), np.uint32)), axis=1)
-        places = used + np.cumsum(sizes) - sizes
-        for kind, start, length in found[:total]:
-            runs[0, places[kind]], runs[1, places[kind]] = start, length
-            places[kind] += 1
-            areas[row * _KINDS + kind] += length
-        ends[row * _KINDS : (row + 1) * _KINDS] = places
-        used += total
-    return runs[0, :used].copy(), runs[1, :used].copy(), ends, areas
+                    places[free[kind]] = (top + y) * width + left + x
+                    free[kind] += 1
+        ends[row * _KINDS : (row + 1) * _KINDS] = free
+        used += sizes.sum()
+    return places[:used], ends
