@@ -9,8 +9,9 @@ import shapely
 import qpcells
 from qpcells.core.ids import find_ids
 from qpcells.core.regions import REVIEWED_MEASUREMENT
+from qpcells.projects.arrays import load_arrays, save_arrays
 from qpcells.projects.history import CHANGES_KEPT
-from qpcells.projects.record import current_record
+from qpcells.projects.record import current_record, record_paths
 from tests.support import checksums, discs
 
 
@@ -210,3 +211,11 @@ def test_cells_outside_the_regions_stay_unless_a_shrunken_region_holds_them(stud
     study.infer()
     x, y = first.xy_px.T
     assert len(study.index()) == ((x > 360) | (y < 280)).sum() < len(first)
+
+
+def test_a_record_with_only_its_first_three_parts_still_opens(study):
+    (first,) = study.infer().images
+    (path,) = record_paths(study.project, study.project.images[0])
+    names = ("cells", "groups", "withheld")
+    save_arrays(path, dict(zip(names, load_arrays(path, *names), strict=True)))
+    assert study.infer().images[0].replaced == sum(first.counts.values())

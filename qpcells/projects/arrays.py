@@ -1,7 +1,7 @@
 """Our versioned `.npz` files, which hold cell indexes and plain arrays."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -33,13 +33,13 @@ def save_arrays(path: Path, parts: Mapping[str, CellIndex | np.ndarray]) -> None
         np.savez(file, allow_pickle=False, **arrays)
 
 
-def load_arrays(path: Path, *names: str, optional: str = "") -> list[Any]:
-    """Return the named arrays and cell indexes. An `optional` array comes last, or None."""
+def load_arrays(path: Path, *names: str, optional: Collection[str] = ()) -> list[Any]:
+    """Return the named arrays and cell indexes. An `optional` one that is absent is None."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             require_known_version(int(arrays["format_version"]), path)
-            found = [arrays[name] if name in arrays else _index(arrays, name) for name in names]
-            return found + ([arrays.get(optional)] if optional else [])
+            absent = set(optional) - {key.partition(".")[0] for key in arrays}
+            return [None if name in absent else _part(arrays, name) for name in names]
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise QpcellsError(
             f"Cannot read {path}, which tells our cells from a person's. Restore it from a backup. "
@@ -47,7 +47,9 @@ def load_arrays(path: Path, *names: str, optional: str = "") -> list[Any]:
         ) from error
 
 
-def _index(arrays: Mapping[str, Any], name: str) -> CellIndex:
+def _part(arrays: Mapping[str, Any], name: str) -> CellIndex | np.ndarray:
+    if name in arrays:
+        return arrays[name]
     columns: dict[str, Any] = {
         column.name: arrays[f"{name}.{column.name}"] for column in fields(CellIndex)
     }

@@ -1,7 +1,7 @@
 """The record of our cells in an image, which tells them from what a person did."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -120,5 +120,8 @@ def current_record(
             break
     if not best:
         return Record.empty()
-    *parts, runs = load_arrays(best, "cells", "groups", "withheld", "classified", optional="runs")
-    return replace(Record(*parts), runs=Runs.unpacked(runs))
+    later = ("classified", "runs")  # the first records had neither
+    cells, groups, withheld, classified, runs = load_arrays(
+        best, "cells", "groups", "withheld", *later, optional=later
+    )
+    return Record(cells, groups, withheld, classified or CellIndex.join([]), Runs.unpacked(runs))
