@@ -9,6 +9,8 @@ from qpcells.core.ragged import offsets_of
 
 STORED_RAYS = 64
 """More than a network predicts, so that a rotated outline can be resampled."""
+STORED_ANGLES = 2 * np.pi * np.arange(STORED_RAYS) / STORED_RAYS
+STORED_DIRECTIONS = np.stack([np.cos(STORED_ANGLES), np.sin(STORED_ANGLES)], axis=1)
 
 
 @compiled

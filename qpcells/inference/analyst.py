@@ -9,6 +9,7 @@ from qpcells.core.cells import Cells
 from qpcells.core.stains import Stains
 from qpcells.inference.blocks import pack
 from qpcells.inference.growing import Rings, grow
+from qpcells.inference.looks import Read
 from qpcells.inference.planning import ImagePlan
 from qpcells.inference.scanning import Scanner, in_order
 from qpcells.inference.signals import Channels
@@ -27,7 +28,7 @@ class Analyst:
     def __init__(self, plan: ImagePlan, slide: Slide, detector: "Detector") -> None:
         slide.use_pixel_size(plan.pixel_size)
         self._plan, self._slide, signals = plan, slide, plan.signals
-        read: Callable = slide.read
+        read: Read = slide.read
         if isinstance(signals, Channels):
             nuclear = NuclearSignal(slide, signals.nuclear, brightness=plan.brightness)
             read = nuclear.shares if detector.takes_floats else nuclear.read

@@ -31,6 +31,7 @@ from qpcells.core.regions import (
 )
 from qpcells.core.shapes import GRID_PX
 from qpcells.inference.scope import ADDED_BY_HAND, Scope
+from qpcells.markers.ihc import is_call
 from qpcells.projects.edit import Edit
 from qpcells.projects.record import Record
 
@@ -236,7 +237,7 @@ class ImageScores:
 
 
 def _is_positive(name: str) -> bool:
-    return any(part.casefold() in ("positive", "1+", "2+", "3+") for part in class_parts(name)[-1:])
+    return is_call(name) and class_parts(name)[-1].casefold() != "negative"
 
 
 def _checksum(annotation: Annotation) -> float:

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.core.pixels import Rgb
-from qpcells.core.raster import STORED_RAYS, paint_labels
+from qpcells.core.raster import STORED_DIRECTIONS, paint_labels
 from qpcells.evaluation.matching import match_points
 from qpcells.evaluation.metrics import f1_score, ratio
 from qpcells.inference.looks import generate
@@ -28,7 +28,6 @@ PIXEL_SIZE_UM = 0.5
 _CYCLE_WEIGHT, _POOL, _DETAIL_PX = 10, 50, 17
 _LEAST_DARKER = 0.8  # of nuclei; an inverted mapping makes them pale
 _JITTER = np.array([0.1, 0.1, 0.05])  # brightness, contrast, saturation
-_DIRECTIONS = np.exp(2j * np.pi * np.arange(STORED_RAYS) / STORED_RAYS)[:, None].view(float)
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _pooled(fakes: Tensor, pool: list[Tensor]) -> Tensor:
 
 
 def _instances(patch: Field, grown_px: float = 0) -> NDArray[np.int32]:
-    rings = patch.xy_px[:, None] + (patch.rays_px[..., None] + grown_px) * _DIRECTIONS
+    rings = patch.xy_px[:, None] + (patch.rays_px[..., None] + grown_px) * STORED_DIRECTIONS
     return paint_labels(rings, *patch.rgb.shape[:2])
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from qpcells.core.fluorescence import Brightness, as_picture
 from qpcells.core.pixels import Rgb
-from qpcells.core.raster import STORED_RAYS, paint_labels
+from qpcells.core.raster import STORED_ANGLES, STORED_DIRECTIONS, STORED_RAYS, paint_labels
 from qpcells.core.stains import OPTICAL_DENSITY
 from qpcells.models.compact.layout import TYPICAL_RADIUS_PX
 from qpcells.training.fields import Field
@@ -18,8 +18,6 @@ from qpcells.training.negatives import smooth_noise
 
 Plane = NDArray[np.float32]
 
-_ANGLES = np.arange(STORED_RAYS) * (2 * np.pi / STORED_RAYS)
-_DIRECTIONS = np.stack([np.cos(_ANGLES), np.sin(_ANGLES)], axis=1)
 # Colour vectors range from blue to slate purple, and from ochre to chocolate.
 _HAEMATOXYLINS = np.array([(0.80, 0.56, 0.20), (0.62, 0.66, 0.42)])
 _DABS = np.array([(0.20, 0.46, 0.86), (0.42, 0.61, 0.67)])
@@ -83,7 +81,7 @@ class Section:
     def painted(self, values: NDArray, rays: NDArray, blur_px: float = 0.7) -> Plane:
         """Fill each star-shaped outline with its value."""
         rows = np.flatnonzero(values)
-        rings = self.field.xy_px[rows, None] + rays[rows, :, None] * _DIRECTIONS
+        rings = self.field.xy_px[rows, None] + rays[rows, :, None] * STORED_DIRECTIONS
         flat = np.append(0, values[rows]).astype(np.float32)[paint_labels(rings, *self.shape)]
         return np.asarray(cv2.GaussianBlur(flat, (0, 0), blur_px), np.float32)
 
@@ -93,7 +91,10 @@ class Section:
     def membranes(self, strengths: NDArray) -> tuple[Plane, NDArray]:
         """Return uneven rings of stain around nuclei, and the rays to their outer edges."""
         rng, count = self.rng, len(strengths)
-        waves = rng.uniform(0, 2 * np.pi, (4, count, 1)) + np.arange(1, 5)[:, None, None] * _ANGLES
+        waves = (
+            rng.uniform(0, 2 * np.pi, (4, count, 1))
+            + np.arange(1, 5)[:, None, None] * STORED_ANGLES
+        )
         widths = rng.uniform(1, 2.8) * np.exp(0.4 * np.cos(waves).sum(axis=0))
         outer = self.rays + np.minimum(widths, 6)
         hollow = np.clip(rng.uniform(0.1, 0.9) + rng.normal(0, 0.2, count), 0, 0.95)
@@ -177,7 +178,9 @@ def with_measured_marker(field: Field, marker: Plane, rng: Generator) -> Field:
     """
     section = Section(field, rng)
     outer = section.rays + 1.5
-    cells = paint_labels(field.xy_px[:, None] + outer[..., None] * _DIRECTIONS, *section.shape)
+    cells = paint_labels(
+        field.xy_px[:, None] + outer[..., None] * STORED_DIRECTIONS, *section.shape
+    )
     sums, areas = (np.bincount(cells.ravel(), w, len(outer) + 1) for w in (marker.ravel(), None))
     mean = (sums / np.maximum(areas, 1))[1:]
     positive = mean > 0.25
