@@ -11,7 +11,7 @@ from qpcells.evaluation.matching import match_points
 from qpcells.models.compact import layout
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
-from qpcells.models.compact.targets import compact_losses, make_targets
+from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
 from qpcells.models.devices import choose_device
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
@@ -51,19 +51,48 @@ def test_trimming_changes_no_cell_that_decoding_looks_at():
     assert (looked_at(network.on_tiles(x), layout.OUTPUT_MARGIN_PX) - whole).abs().max() < 1e-12
 
 
-def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
-    xy = np.array([[110.3, 120.9], [119.5, 121.2], [150, 150], [140.7, 104.1]], np.float32)
-    rays = np.repeat(np.array([[4.5], [4.5], [14], [6]], np.float32), layout.RAYS, axis=1)
+PLACES = np.array([[110.3, 120.9], [119.5, 121.2], [150, 150], [140.7, 104.1]], np.float32)
+
+
+RAYS = np.array([[4.5], [4.5], [14], [6]]).repeat(layout.RAYS, axis=1)
+
+
+def ideal_output(zoom=1, shift=0, size=1, classes=(0, 1, 0, 1)):
+    side = int(64 * zoom)
     targets = make_targets(
-        [xy], [rays], [np.eye(2, dtype=bool)[[0, 1, 0, 1]]], np.ones((1, 64, 64), np.float32)
+        [(PLACES + shift) * zoom],
+        [RAYS * zoom * size],
+        [np.eye(2, dtype=bool)[list(classes)]],
+        np.ones((1, side, side), np.float32),
     )
-    grid = torch.zeros(64 * 64, layout.CLASS_LOGITS.start + 2)
+    grid = torch.zeros(side * side, layout.CLASS_LOGITS.start + 2)
     grid[:, layout.CENTRE] = torch.logit(targets.centre.flatten(), eps=1e-6)
-    grid[targets.cell_index, 1:] = torch.cat(
-        [targets.offset, targets.log_rays, 20.0 * targets.allowed_classes], 1
-    )
-    output = grid.T.reshape(-1, 64, 64)
-    nuclei = decode(output, 0.3)
+    own = torch.cat([targets.log_rays, 20.0 * targets.allowed_classes], 1)[targets.owner]
+    grid[targets.cell_index, 1:] = torch.cat([targets.offset, own], 1)
+    return grid.T.reshape(1, -1, side, side), targets
+
+
+@pytest.mark.parametrize(
+    ("term", "fault"),
+    [
+        ("centre", {"shift": 0.7}),
+        ("centre", {"shift": -0.7}),
+        ("offset", {"shift": 0.3}),
+        ("offset", {"shift": -0.3}),
+        ("outline", {"size": 1.05}),
+        ("outline", {"size": 0.95}),
+        ("class", {"classes": (0, 0, 0, 1)}),
+    ],
+)
+def test_a_finer_teacher_asks_for_the_same_nuclei(term, fault):
+    teacher = ideal_output(1.5)[0]
+    right, wrong = (taught_losses(ideal_output(**f)[0], teacher) for f in ({}, fault))
+    assert right[f"taught {term}"] < wrong[f"taught {term}"]
+
+
+def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
+    output, targets = ideal_output()
+    xy, nuclei = PLACES, decode(output[0], 0.3)
     outlines = nuclei.outline_px + nuclei.cell_px[:, None] + layout.OUTPUT_MARGIN_PX
     match = match_points(xy, outlines.mean(axis=1), 0.05)
     assert match.pairs == match.predictions == 4
@@ -74,9 +103,9 @@ def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
         1,
     ]
     assert np.ptp(outlines[match.prediction_index, :, 0], axis=1) == pytest.approx(
-        2 * rays[:, 0], abs=0.05
+        2 * RAYS[:, 0], abs=0.05
     )
-    losses = compact_losses(output[None], targets, torch.ones(2))
+    losses = compact_losses(output, targets, torch.ones(2))
     assert (losses["outline"], losses["class"]) == pytest.approx((0, 0), abs=1e-5)
 
 

@@ -32,14 +32,16 @@ def restain(
     return np.asarray(cv2.convertScaleAbs(cv2.exp(exponent), alpha=255), np.uint8)
 
 
-def rescan(rgb: NDArray[np.uint8], rng: Generator, strength: float) -> NDArray[np.uint8]:
+def rescan(
+    rgb: NDArray[np.uint8], rng: Generator, strength: float, zoom: float = 1
+) -> NDArray[np.uint8]:
     """Blur or sharpen, add noise, and compress, each only some of the time."""
     picture: cv2.typing.MatLike = rgb
     optics = rng.random()
     if optics < 0.25 * strength:
-        picture = cv2.GaussianBlur(picture, (0, 0), rng.uniform(0.4, 1.5))
+        picture = cv2.GaussianBlur(picture, (0, 0), rng.uniform(0.4, 1.5 * zoom))
     elif optics < 0.32 * strength:
-        coarse = rng.uniform(0.45, 0.8)
+        coarse = rng.uniform(0.45 / zoom, 0.8)
         small = cv2.resize(picture, None, fx=coarse, fy=coarse, interpolation=cv2.INTER_AREA)
         picture = cv2.resize(small, rgb.shape[1::-1], interpolation=cv2.INTER_CUBIC)
     elif optics < 0.45 * strength:

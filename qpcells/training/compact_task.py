@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn import functional
 
 from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.evaluation.matching import match_points
 from qpcells.models.compact.layout import CLASS_LOGITS
 from qpcells.models.compact.network import CompactNetwork
-from qpcells.models.compact.targets import Targets, compact_losses
+from qpcells.models.compact.targets import Targets, compact_losses, taught_losses
 from qpcells.models.devices import Device
 from qpcells.models.finding import find_nuclei, normalise
 from qpcells.models.store import Model
@@ -31,6 +32,20 @@ def balance(class_counts: Tensor) -> Tensor:
     return (weights / (weights * share).sum()).float()
 
 
+class Teacher:
+    """A larger model with the same classes, which sees each crop enlarged to its own scale."""
+
+    def __init__(self, model: Model, pixel_size_um: float, device: Device) -> None:
+        self._network, self._dtype = device.place(model.finder().folded()), device.dtype
+        self._zoom = pixel_size_um / model.card.pixel_size_um
+
+    @torch.no_grad()
+    def output(self, rgb: Tensor) -> Tensor:
+        side = round(rgb.shape[1] * self._zoom)
+        enlarged = functional.interpolate(normalise(rgb), side, mode="bicubic")
+        return self._network(enlarged.to(self._dtype, memory_format=torch.channels_last))
+
+
 @dataclass
 class CompactTask:
     network: nn.Module
@@ -39,6 +54,7 @@ class CompactTask:
     schedule: Schedule
     fixed_threshold: float | None = None
     """Given when no label says where nuclei are not: then only the classes are learned."""
+    teacher: Teacher | None = None
 
     def __post_init__(self) -> None:
         self._class_weights = balance(torch.from_numpy(self.sampler.class_counts))
@@ -56,7 +72,9 @@ class CompactTask:
         rgb, *targets = batch
         with torch.autocast(rgb.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             output = network(normalise(rgb, dtype))
-        return compact_losses(output, Targets(*targets), self._class_weights.to(rgb.device))
+        self._class_weights = self._class_weights.to(rgb.device)
+        losses = compact_losses(output, Targets(*targets), self._class_weights)
+        return losses | taught_losses(output, self.teacher.output(rgb)) if self.teacher else losses
 
     def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
         if self.fixed_threshold is not None:

@@ -17,6 +17,7 @@ from qpcells.core.raster import STORED_DIRECTIONS, paint_labels
 from qpcells.evaluation.matching import match_points
 from qpcells.evaluation.metrics import f1_score, ratio
 from qpcells.inference.looks import generate
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.cyclegan import Generator, discriminator
 from qpcells.models.devices import Device
 from qpcells.models.finding import find_nuclei
@@ -24,7 +25,6 @@ from qpcells.models.store import open_model
 from qpcells.training.fields import Field, FieldStore
 from qpcells.training.loop import Validation
 
-PIXEL_SIZE_UM = 0.5
 _CYCLE_WEIGHT, _POOL, _DETAIL_PX = 10, 50, 17
 _LEAST_DARKER = 0.8  # of nuclei; an inverted mapping makes them pale
 _JITTER = np.array([0.1, 0.1, 0.05])  # brightness, contrast, saturation
@@ -207,7 +207,7 @@ class CycleGanTask:
                 finder, rgb, judge.card.thresholds["detection"], device
             ).outline_px.mean(axis=1)
             match = match_points(
-                patch.xy_px[patch.classes == 0], found, SAME_NUCLEUS_UM / PIXEL_SIZE_UM
+                patch.xy_px[patch.classes == 0], found, SAME_NUCLEUS_UM / USUAL_PIXEL_UM
             )
             counts.append((match.pairs, match.labels, match.predictions))
             darker += _darker_than_around(rgb, patch).tolist()

@@ -1,8 +1,8 @@
 """Labelled images at a model's scale, kept on disk."""
 
+import mmap
 import os
 import pickle
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -31,6 +31,8 @@ class Field:
     allowed_classes: NDArray[np.bool_]
     known: NDArray[np.bool_] | None = None
     count: int | None = None
+    lean: float = 0
+    """Added to the log-odds of a nucleus that its labels teach, to even out labellers' habits."""
 
     @property
     def classes(self) -> NDArray[np.intp]:
@@ -87,24 +89,25 @@ def rays_of(outlines_px: NDArray[np.float64]) -> NDArray[np.float32]:
 class FieldStore:
     """A list of fields in a nameless file, so that memory does not grow with the dataset."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._lock = file, threading.Lock()
+    def __init__(self, file: BinaryIO, cached: int | None = _CACHED_FIELDS) -> None:
+        self._file = file
         self._offsets: list[int] = []
-        self.field = lru_cache(_CACHED_FIELDS)(self._load)
+        self.field = lru_cache(cached)(self._load)
 
     def append(self, field: Field) -> int:
-        with self._lock:
-            self._offsets.append(self._file.seek(0, os.SEEK_END))
-            pickle.dump(field, self._file, pickle.HIGHEST_PROTOCOL)
+        self._offsets.append(self._file.seek(0, os.SEEK_END))
+        pickle.dump(field, self._file, pickle.HIGHEST_PROTOCOL)
+        self._file.flush()
         return len(self._offsets) - 1
 
     def _load(self, number: int) -> Field:
-        with self._lock:
-            self._file.seek(self._offsets[number])
-            return pickle.load(self._file)  # noqa: S301 - our own file, which has no name
+        # Threads and forked loaders share the file's position, so each takes a view of its own.
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as view:
+            view.seek(self._offsets[number])
+            return pickle.load(view)  # type: ignore[arg-type]  # noqa: S301 - our own file
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def __iter__(self) -> Iterator[Field]:
-        return map(self._load, range(len(self)))
+        return map(self.field, range(len(self)))

@@ -7,6 +7,7 @@ import numpy as np
 import typer
 
 from qpcells.core.images import ImageType
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.store import SHIPPED_FOLDER, open_model
 from qpcells.training import he_nuclei, shipping
 from qpcells.training.fields import load_field
@@ -14,7 +15,7 @@ from qpcells.training.ihc_nuclei import CLASSES
 from qpcells.training.optimiser import Schedule
 from qpcells.training.rendering import as_fluorescence
 from qpcells.training.sampling import Style
-from qpcells.training.shipping import PIXEL_SIZE_UM, Source
+from qpcells.training.shipping import Source
 from qpcells.training.validation import Validator
 
 DSB = "dsb2018_fluorescence"
@@ -46,7 +47,7 @@ def main(
     # These sets have too few patients to spare one, so fields are held out.
     validation = {name: images[1::_VALIDATE_EVERY] for name, images in real.items()}
     training = {n: [i for i in images if i not in validation[n]] for n, images in real.items()}
-    validator = Validator({n: (i, {}) for n, i in validation.items()}, classes, PIXEL_SIZE_UM)
+    validator = Validator({n: (i, {}) for n, i in validation.items()}, classes, USUAL_PIXEL_UM)
     style = Style(stain=ImageType.FLUORESCENCE)
     run = shipping.Training(
         "fluo-nuclei", shipping.one_class(start), validator, style, work, device
@@ -54,7 +55,7 @@ def main(
     sections = he_nuclei.sections(data / "he", RENDERED, repeats=2)
     shares = [
         *(
-            (SOURCES[n].share, (load_field(i, PIXEL_SIZE_UM, classes, {}) for i in images))
+            (SOURCES[n].share, (load_field(i, USUAL_PIXEL_UM, classes, {}) for i in images))
             for n, images in training.items()
         ),
         *(

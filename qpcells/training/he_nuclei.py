@@ -1,23 +1,27 @@
-"""Train the shipped `he-nuclei`: `python -m qpcells.training.he_nuclei DATA`."""
+"""Train the shipped H&E models: `python -m qpcells.training.he_nuclei DATA [--large]`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
 
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.compact.network import CompactNetwork
-from qpcells.models.store import SHIPPED_FOLDER
+from qpcells.models.store import MODEL_SUFFIX, SHIPPED_FOLDER, open_model
 from qpcells.training import shipping
+from qpcells.training.compact_task import Teacher
 from qpcells.training.fields import Field, load_field
 from qpcells.training.optimiser import Schedule
 from qpcells.training.rendering import pieces
 from qpcells.training.sampling import Style
-from qpcells.training.shipping import PIXEL_SIZE_UM, Images, Source
+from qpcells.training.shipping import Images, Source
 from qpcells.training.validation import Validator
 
 VALIDATION_SHARE = 0.07
+_LARGE: dict[str, Any] = {"widths": (32, 96, 192, 320), "depth": 5}
 
 CLASSES = {
     "Epithelial": [230, 60, 40],
@@ -47,18 +51,21 @@ MEANINGS: Mapping[str, Sequence[str]] = {
 
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0"
 SOURCES = {
-    "lizard": Source(0.30, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
-    "lizard-rare": Source(0.03, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
-    "consep": Source(0.19, "CoNSeP, Graham et al. 2019", "Apache-2.0"),
-    "monuseg": Source(0.22, "MoNuSeg, Kumar et al. 2017 and 2020", _NON_COMMERCIAL),
-    "pannuke-part": Source(0.10, "PanNuke, Gamper et al. 2020", _NON_COMMERCIAL),
+    "lizard": Source(0.33, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
+    "lizard-rare": Source(0.04, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
+    "consep": Source(0.19, "CoNSeP, Graham et al. 2019", "Apache-2.0", lean=0.8),
+    "monuseg": Source(0.19, "MoNuSeg, Kumar et al. 2017 and 2020", _NON_COMMERCIAL),
+    "pannuke-part": Source(0.09, "PanNuke, Gamper et al. 2020", _NON_COMMERCIAL, lean=0.2),
     "brca-m2c": Source(
-        0.09,
+        0.10,
         "BRCA-M2C, Abousamra et al. 2021",
         "BSD-3-Clause",
         {"lymphocyte": (LYMPHOCYTE, PLASMA)},  # it has no other immune class
+        lean=-0.3,
     ),
-    "crchisto": Source(0.07, "CRCHistoPhenotypes, Sirinukunwattana et al. 2016", "research only"),
+    "crchisto": Source(
+        0.06, "CRCHistoPhenotypes, Sirinukunwattana et al. 2016", "research only", lean=-0.4
+    ),
     "tnbc": Source(0, "TNBC, Naylor et al. 2019", "CC BY 4.0"),
 }
 
@@ -72,8 +79,10 @@ def split_images(data: Path) -> tuple[Images, Images]:
     return shipping.hold_out(images, SOURCES, VALIDATION_SHARE)
 
 
-def _fields(training: Images, name: str) -> Iterator[Field]:
-    return (load_field(i, PIXEL_SIZE_UM, list(CLASSES), meanings(name)) for i in training[name])
+def _fields(training: Images, name: str, size_um: float = USUAL_PIXEL_UM) -> Iterator[Field]:
+    for image in training[name]:
+        field = load_field(image, size_um, list(CLASSES), meanings(name))
+        yield replace(field, lean=SOURCES[name].lean)
 
 
 def sections(data: Path, names: Iterable[str], repeats: int) -> dict[str, list[Field]]:
@@ -92,25 +101,31 @@ def rendered_rows(names: Iterable[str], look: str) -> list[dict[str, Any]]:
 
 def main(
     data: Annotated[Path, typer.Argument(help="The folder that holds the H&E datasets.")],
-    out: Path = SHIPPED_FOLDER / "he-nuclei.safetensors",
+    large: Annotated[bool, typer.Option(help="Train the teacher, he-nuclei-large.")] = False,
+    out: Path = SHIPPED_FOLDER,
     work: Path = Path("checkpoints"),
-    steps: int = 50_000,
+    steps: int = 25_000,
     device: str = "auto",
 ) -> None:
-    """Train he-nuclei from scratch, or go on from the checkpoint."""
+    """Train from scratch, or go on from the checkpoint."""
     torch.manual_seed(0)
+    name, teacher = (
+        ("he-nuclei-large", None) if large else ("he-nuclei", open_model("he-nuclei-large"))
+    )
+    style = Style(240, 0.5, zoom=1.5) if large else Style(160, 0.5)
+    size = USUAL_PIXEL_UM / style.zoom
     training, validation = split_images(data)
-    validator = Validator(
-        {name: (images, meanings(name)) for name, images in validation.items()},
-        list(CLASSES),
-        PIXEL_SIZE_UM,
+    validator = Validator({n: (i, meanings(n)) for n, i in validation.items()}, list(CLASSES), size)
+    network = CompactNetwork(len(CLASSES), **(_LARGE if large else {}))
+    run = shipping.Training(name, network, validator, style, work, device)
+    run.stage(
+        [(source.share, _fields(training, n, size)) for n, source in SOURCES.items()],
+        steps,
+        Schedule(64, weight_decay=0.05) if large else Schedule(96, weight_decay=0.02),
+        teacher and Teacher(teacher, size, run.device),
     )
-    run = shipping.Training(
-        "he-nuclei", CompactNetwork(len(CLASSES)), validator, Style(), work, device
-    )
-    run.stage([(s.share, _fields(training, n)) for n, s in SOURCES.items()], steps, Schedule())
     run.ship(
-        out,
+        out / f"{name}{MODEL_SUFFIX}",
         shipping.data_rows(SOURCES, training, validation),
         calibrate=True,
         classes=CLASSES,

@@ -12,6 +12,7 @@ from numpy.random import Generator
 
 from qpcells.core.images import ImageType
 from qpcells.datasets.labelled import TRAIN, read_picture
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.devices import Device, choose_device
 from qpcells.models.finding import Finder, find_nuclei
 from qpcells.models.store import LYMPHOCYTES, SHIPPED_FOLDER, open_model, pairing_radius_um
@@ -21,7 +22,7 @@ from qpcells.training.fields import Field, load_field, rays_of
 from qpcells.training.optimiser import Schedule
 from qpcells.training.rendering import with_measured_marker, with_stained_lymphocytes
 from qpcells.training.sampling import Style
-from qpcells.training.shipping import PIXEL_SIZE_UM, Images, Source
+from qpcells.training.shipping import Images, Source
 from qpcells.training.validation import Validator
 
 CLASSES = {he_nuclei.LYMPHOCYTE: he_nuclei.CLASSES[he_nuclei.LYMPHOCYTE]}
@@ -91,7 +92,7 @@ class Data:
     def shares(self, teacher: Finder | None, device: Device) -> list[tuple[float, list[Field]]]:
         """With no teacher to place them, the counted cells are left out."""
         outlined, counted = (
-            [load_field(i, PIXEL_SIZE_UM, list(CLASSES), {}) for i in self.training[name]]
+            [load_field(i, USUAL_PIXEL_UM, list(CLASSES), {}) for i in self.training[name]]
             for name in SOURCES
         )
         shares = [
@@ -122,7 +123,7 @@ def main(
     validator = Validator(
         {name: (images, {}) for name, images in labels.validation.items()},
         list(CLASSES),
-        PIXEL_SIZE_UM,
+        USUAL_PIXEL_UM,
         pairing_radius_um(LYMPHOCYTES),
         pooled=True,
     )

@@ -8,13 +8,14 @@ import typer
 
 from qpcells.core.classes import NUCLEUS
 from qpcells.core.images import ImageType
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.store import SHIPPED_FOLDER, open_model
 from qpcells.training import he_nuclei, shipping
 from qpcells.training.fields import load_field
 from qpcells.training.optimiser import Schedule
 from qpcells.training.rendering import with_any_marker
 from qpcells.training.sampling import Style
-from qpcells.training.shipping import PIXEL_SIZE_UM, Source
+from qpcells.training.shipping import Source
 from qpcells.training.validation import Validator
 
 CLASSES = {NUCLEUS: [0, 170, 80]}
@@ -34,13 +35,13 @@ def main(
     start, classes, rng = open_model("he-nuclei"), list(CLASSES), np.random.default_rng(0)
     real = {name: shipping.train_split(data / "ihc" / name) for name in SOURCES}
     training, validation = shipping.hold_out(real, SOURCES, 0.15)
-    validator = Validator({n: (i, {}) for n, i in validation.items()}, classes, PIXEL_SIZE_UM)
+    validator = Validator({n: (i, {}) for n, i in validation.items()}, classes, USUAL_PIXEL_UM)
     style = Style(gentle_share=0.4, stain=ImageType.IHC)
     run = shipping.Training("ihc-nuclei", shipping.one_class(start), validator, style, work, device)
     sections = he_nuclei.sections(data / "he", RENDERED, repeats=3)
     shares = [
         *(
-            (SOURCES[n].share, (load_field(i, PIXEL_SIZE_UM, classes, {}) for i in images))
+            (SOURCES[n].share, (load_field(i, USUAL_PIXEL_UM, classes, {}) for i in images))
             for n, images in training.items()
         ),
         *(

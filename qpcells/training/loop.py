@@ -3,10 +3,9 @@
 import copy
 import math
 import os
+import sys
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import count
@@ -16,13 +15,15 @@ from typing import Any, Protocol
 import cv2
 import torch
 from torch import Tensor, distributed, nn
+from torch.utils.data import DataLoader, Dataset
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import replacing
-from qpcells.inference.scanning import usable_cores
+from qpcells.inference.scanning import in_order, usable_cores
 from qpcells.models.devices import Device
 
 CHECKPOINT_EVERY_S = 30
+_MOST_LOADERS = 16
 
 
 @dataclass(frozen=True)
@@ -106,20 +107,34 @@ def training_processes(device: Device) -> Iterator[Device]:
         distributed.destroy_process_group()
 
 
-def _batches(task: Task, first_step: int, loaders: int) -> Generator[Sequence[Tensor]]:
-    with ThreadPoolExecutor(loaders) as pool:
-        ahead: deque[Future[Sequence[Tensor]]] = deque()
-        for step in count(first_step):
-            ahead.append(pool.submit(task.batch, (rank(), step)))
-            if len(ahead) > loaders + 1:
-                yield ahead.popleft().result()
+@dataclass(frozen=True)
+class _Steps(Dataset):
+    task: Task
+
+    def __getitem__(self, step: int) -> Sequence[Tensor]:
+        return self.task.batch((rank(), step))
+
+
+def _batches(task: Task, first: int, loaders: int, device: Device) -> Generator[Sequence[Tensor]]:
+    """Threads keep up with a CPU. A CUDA GPU needs processes, which Linux makes without a copy."""
+    if device.where.type == "cuda" and sys.platform == "linux":
+        yield from DataLoader(
+            _Steps(task),
+            batch_size=None,
+            sampler=count(first),
+            num_workers=loaders,
+            pin_memory=True,
+            multiprocessing_context="fork",
+        )
+    else:
+        yield from in_order(_Steps(task).__getitem__, count(first), loaders)
 
 
 @contextmanager
 def _cores_shared(device: Device) -> Iterator[int]:
     """Divide the cores between loaders and PyTorch, whose threads spin if they must share one."""
     cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-    loaders = max(cores // 6, 1) if device.where.type == "cpu" else min(cores, 8)
+    loaders = max(cores // 6 if device.where.type == "cpu" else min(cores - 2, _MOST_LOADERS), 1)
     threads = torch.get_num_threads(), cv2.getNumThreads()
     torch.set_num_threads(max(cores - loaders, 1))
     cv2.setNumThreads(0)
@@ -214,7 +229,7 @@ def fit(
 
     with (
         _cores_shared(device) as loaders,
-        closing(_batches(task, history.step, loaders)) as batches,
+        closing(_batches(task, history.step, loaders, device)) as batches,
     ):
         done = progress()
         while done < 1:
@@ -222,9 +237,8 @@ def fit(
             batch = next(batches)
             history.waiting_seconds += time.monotonic() - asked
             task.set_rates(state.optimisers, history.step, done)
-            losses = task.losses(
-                network, [tensor.to(device.where) for tensor in batch], state.dtype
-            )
+            batch = [part.to(device.where, non_blocking=part.is_pinned()) for part in batch]
+            losses = task.losses(network, batch, state.dtype)
             (loss := torch.stack(list(losses.values())).sum()).backward()
             for optimiser in state.optimisers:
                 optimiser.step()

@@ -20,6 +20,7 @@ def add_negatives(
     radius_px: NDArray[np.float32],
     rng: Generator,
     stain: ImageType,
+    zoom: float = 1,
 ) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
     """Draw at most one kind of artefact on a square crop; also say which nuclei still show."""
     size = len(rgb)
@@ -43,11 +44,11 @@ def add_negatives(
             density = np.exp(grain)[..., None] * np.log(np.clip(ink, 5, 250) / 255)
             rgb = _blend(rgb, 255 * np.exp(density * rng.uniform(0.4, 1.1)), cover)
         if rng.random() < 0.6:
-            rgb = _add_specks(rgb, xy_px[visible], radius_px[visible], rng, ihc)
+            rgb = _add_specks(rgb, xy_px[visible], radius_px[visible], rng, ihc, zoom)
     elif kind < 0.10:
-        rgb = _add_specks(rgb, xy_px, radius_px, rng, ihc)
+        rgb = _add_specks(rgb, xy_px, radius_px, rng, ihc, zoom)
     elif kind < 0.15:
-        rgb = (_add_pigment if ihc else _add_red_cells)(rgb, xy_px, radius_px, rng)
+        rgb = (_add_pigment if ihc else _add_red_cells)(rgb, xy_px, radius_px, rng, zoom)
     elif kind < 0.22 and ihc:
         rgb = (_add_fold if kind < 0.18 else _add_wash)(rgb, rng)
     elif kind < 0.4 and ihc:
@@ -71,6 +72,7 @@ def _add_specks(
     radius_px: NDArray[np.float32],
     rng: Generator,
     ihc: bool,
+    zoom: float,
 ) -> NDArray[np.uint8]:
     """Draw grey or brown dust, or drops of ink in colours that no nucleus has."""
     colour = rng.uniform(10, 130) * np.array([1, rng.uniform(0.9, 1.1), rng.uniform(0.7, 1)])
@@ -79,8 +81,8 @@ def _add_specks(
     if rng.random() < 0.3:
         colour = _INKS[rng.integers(2 + ihc, 5)] * rng.uniform(0.6, 1.2)
     cover = np.zeros(rgb.shape[:2], np.uint8)
-    for x, y in _free_spots(rng.uniform(0, len(rgb), (12, 2)), xy_px, radius_px + 8):
-        radius = rng.uniform(1, 6)
+    for x, y in _free_spots(rng.uniform(0, len(rgb), (12, 2)), xy_px, radius_px + 8 * zoom):
+        radius = rng.uniform(1, 6 * zoom)
         for dx, dy in rng.normal(0, radius / 2, (rng.integers(1, 4), 2)):
             short = radius * rng.uniform(0.3, 1)
             _ellipse(cover, x + dx, y + dy, radius, short, rng.uniform(0, 180), 235)
@@ -92,28 +94,28 @@ def _add_red_cells(
     xy_px: NDArray[np.float32],
     radius_px: NDArray[np.float32],
     rng: Generator,
+    zoom: float,
 ) -> NDArray[np.uint8]:
     colour = np.array([rng.uniform(175, 240), rng.uniform(35, 100), rng.uniform(65, 125)])
-    spots = rng.uniform(0, len(rgb), 2) + rng.normal(0, rng.uniform(12, 45), (40, 2))
+    spots = rng.uniform(0, len(rgb), 2) + rng.normal(0, rng.uniform(12, 45) * zoom, (40, 2))
     cover = np.zeros(rgb.shape[:2], np.uint8)
-    for x, y in _free_spots(spots, xy_px, radius_px + 6):
-        radius, flat, angle = rng.uniform(4, 6.5), rng.uniform(0.45, 1), rng.uniform(0, 180)
+    for x, y in _free_spots(spots, xy_px, radius_px + 6 * zoom):
+        radius, flat, angle = rng.uniform(4, 6.5) * zoom, rng.uniform(0.45, 1), rng.uniform(0, 180)
         for scale, opacity in ((1.15, 60), (1, 240), (0.4, rng.uniform(130, 240))):
             _ellipse(cover, x, y, radius * scale, radius * scale * flat, angle, opacity)
     return _blend(rgb, colour, cover)
 
 
 def _add_pigment(
-    rgb: NDArray[np.uint8], xy_px: NDArray, radius_px: NDArray, rng: Generator
+    rgb: NDArray[np.uint8], xy_px: NDArray, radius_px: NDArray, rng: Generator, zoom: float
 ) -> NDArray[np.uint8]:
     """Scatter granules, from the gold of haemosiderin to the black of soot."""
     colour = np.array([1, rng.uniform(0.65, 0.95), rng.uniform(0.3, 0.8)]) * rng.uniform(15, 170)
     spots = rng.uniform(0, len(rgb), (3, 1, 2)) + rng.normal(0, rng.uniform(3, 25), (3, 20, 2))
     cover = np.zeros(rgb.shape[:2], np.uint8)
     for x, y in _free_spots(spots.reshape(-1, 2), xy_px, radius_px + 2):
-        _ellipse(
-            cover, x, y, rng.uniform(0.4, 1.6), rng.uniform(0.4, 1.6), rng.uniform(0, 180), 240
-        )
+        long, short = rng.uniform(0.4, 1.6, 2) * zoom
+        _ellipse(cover, x, y, long, short, rng.uniform(0, 180), 240)
     return _blend(rgb, colour, cover, blur_px=0.5)
 
 

@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageType
 from qpcells.datasets.vocabulary import Meanings
-from qpcells.models.compact.network import WIDTHS, CompactNetwork
+from qpcells.models.compact.layout import ALIGN_PX, USUAL_PIXEL_UM
+from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import Device
 from qpcells.models.hovernet.network import FULL_WIDTH, INPUT_PX, NARROW_WIDTH, HoverNet
 from qpcells.models.imagenet import imagenet_weights
@@ -114,7 +115,8 @@ def _compact(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> P
         store.append(start.study(field) if start else field)
         pixels += field.rgb[..., 0].size
     validator = _validator(setup, split.validation, _VALIDATION_PIXELS)
-    style = Style(128, gentle_share=0.7 if start else 0.4, stain=setup.stain)
+    zoom = USUAL_PIXEL_UM / setup.pixel_size_um
+    style = Style(ALIGN_PX * round(128 * zoom / ALIGN_PX), 0.7 if start else 0.4, setup.stain, zoom)
     schedule = _FINE_TUNING if start else _FROM_SCRATCH
     network = start.adapted(setup.classes) if start else CompactNetwork(len(setup.classes))
     threshold = start.model.card.thresholds["detection"] if start else None
@@ -123,7 +125,7 @@ def _compact(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> P
         CompactTask(
             network, Sampler(store, style), validator, schedule, None if complete else threshold
         ),
-        network=start.model.card.network if start else {"widths": list(WIDTHS)},
+        network=network.options,
         settings=asdict(schedule) | style._asdict(),
         most_steps=math.ceil(max(200 * passes, 3000 if start else 20_000)),
         start=validator(start.network, device, [threshold], start.renamed(setup.classes))

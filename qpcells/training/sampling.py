@@ -29,6 +29,7 @@ class Crop(NamedTuple):
     allowed_classes: NDArray[np.bool_]
     known: NDArray[np.float32]
     """On the network's output grid."""
+    lean: float = 0
 
 
 class Style(NamedTuple):
@@ -38,6 +39,8 @@ class Style(NamedTuple):
     gentle_share: float = 0.4
     """Colour tells eosinophils from neutrophils, so this share of crops nearly keeps its own."""
     stain: ImageType = ImageType.HE
+    zoom: float = 1
+    """How much finer than usual the pixels are. Blur and artefacts keep their size on the slide."""
 
 
 class Sampler:
@@ -68,24 +71,24 @@ class Sampler:
     def batch(self, key: Sequence[int], crops: int) -> tuple[torch.Tensor, Targets]:
         """Return (crops, H, W, 3) bytes and their targets."""
         rng = np.random.default_rng(key)
-        rgb, xy, rays, allowed, known = zip(*(self.crop(rng) for _ in range(crops)), strict=True)
+        drawn = (self.crop(rng) for _ in range(crops))
+        rgb, xy, rays, allowed, known, lean = map(list, zip(*drawn, strict=True))
         return torch.from_numpy(np.stack(rgb)), make_targets(
-            list(xy), list(rays), list(allowed), np.stack(known)
+            xy, rays, allowed, np.stack(known), np.array(lean), TYPICAL_RADIUS_PX * self.style.zoom
         )
 
     def crop(self, rng: Generator) -> Crop:
         field, centre = self._place(rng)
-        rgb, xy, rays, allowed, known = warp(
-            field, centre, _random_transform(rng), self.style.crop_px
-        )
-        radius, stain = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX), self.style.stain
-        rgb, visible = add_negatives(rgb, xy, radius, rng, stain)
-        strength = 0.3 if rng.random() < self.style.gentle_share else 1.0
+        crop_px, gentle_share, stain, zoom = self.style
+        rgb, xy, rays, allowed, known, _ = warp(field, centre, _random_transform(rng), crop_px)
+        radius = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX * zoom)
+        rgb, visible = add_negatives(rgb, xy, radius, rng, stain, zoom)
+        strength = 0.3 if rng.random() < gentle_share else 1.0
         if stain is ImageType.FLUORESCENCE:
             rgb = relight(rgb, rng, strength)
         else:
-            rgb = rescan(restain(rgb, rng, strength, stain), rng, strength)
-        return Crop(rgb, xy[visible], rays[visible], allowed[visible], known)
+            rgb = rescan(restain(rgb, rng, strength, stain), rng, strength, zoom)
+        return Crop(rgb, xy[visible], rays[visible], allowed[visible], known, field.lean)
 
     def _place(self, rng: Generator) -> tuple[Field, NDArray[np.float64]]:
         if len(self._rare) and rng.random() < _RARE_CROP_SHARE:

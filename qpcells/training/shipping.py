@@ -16,11 +16,11 @@ from torch import Tensor
 from qpcells.core.files import scratch_file
 from qpcells.datasets.folder import read_folder
 from qpcells.datasets.labelled import TRAIN, LabelledImage
-from qpcells.models.compact.layout import CLASS_LOGITS, LOG_RAYS
-from qpcells.models.compact.network import WIDTHS, CompactNetwork
+from qpcells.models.compact.layout import CLASS_LOGITS, LOG_RAYS, USUAL_PIXEL_UM
+from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import choose_device
 from qpcells.models.store import Model, ModelCard, save_model
-from qpcells.training.compact_task import CompactTask
+from qpcells.training.compact_task import CompactTask, Teacher
 from qpcells.training.fields import Field, FieldStore
 from qpcells.training.loop import Budget, History, Validation, fit
 from qpcells.training.optimiser import Schedule
@@ -28,7 +28,6 @@ from qpcells.training.sampling import Sampler, Style
 from qpcells.training.splits import first_patients
 from qpcells.training.validation import Validator
 
-PIXEL_SIZE_UM = 0.5
 NON_COMMERCIAL = "non-commercial research only (CC BY-NC-SA 4.0), as its training data demands"
 _OUTLINE_SCALES = tuple(percent / 100 for percent in range(98, 109))
 
@@ -43,6 +42,8 @@ class Source:
     credit: str
     licence: str
     own_meanings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    lean: float = 0
+    """As in `Field`."""
 
 
 def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:
@@ -121,18 +122,21 @@ class Training:
         self._weights: list[dict[str, Tensor]] = []
 
     def stage(
-        self, shares: Iterable[tuple[float, Iterable[Field]]], steps: int, schedule: Schedule
+        self,
+        shares: Iterable[tuple[float, Iterable[Field]]],
+        steps: int,
+        schedule: Schedule,
+        teacher: Teacher | None = None,
     ) -> None:
         """Train on groups of fields, each of which gets its share of the crops."""
         checkpoint = self.work / f"{self.name}-{len(self._stages) + 1}.checkpoint"
         with scratch_file(self.work) as file:
-            store = FieldStore(file)
+            store = FieldStore(file, cached=None)
             groups = [
                 (share, [store.append(f) for f in fields]) for share, fields in shares if share
             ]
-            task = CompactTask(
-                self.network, Sampler(store, self.style, groups), self.validator, schedule
-            )
+            sampler = Sampler(store, self.style, groups)
+            task = CompactTask(self.network, sampler, self.validator, schedule, teacher=teacher)
             history = fit(task, Budget(steps), self.device, checkpoint, self.name, _report)
         logging.info("Stage %d: %s", len(self._stages) + 1, history.best)
         done = {"steps": history.step, "seconds": round(history.seconds), "losses": history.losses}
@@ -172,8 +176,8 @@ class Training:
             name=self.name,
             recipe="compact",
             stain=str(self.style.stain),
-            pixel_size_um=PIXEL_SIZE_UM,
-            network={"widths": WIDTHS},
+            pixel_size_um=USUAL_PIXEL_UM / self.style.zoom,
+            network=network.options,
             licence=NON_COMMERCIAL,
             thresholds=scores.thresholds,
             training_data=data + (start.card.inherited_data() if start else []),

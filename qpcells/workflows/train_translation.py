@@ -22,6 +22,7 @@ from qpcells.core.pixels import Rgb
 from qpcells.core.tables import column_name
 from qpcells.inference.looks import is_structural
 from qpcells.markers.names import nuclear_channels, require_channel
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.devices import Device
 from qpcells.models.finding import find_nuclei
 from qpcells.models.store import CYCLEGAN, ModelCard, save_model, shipped_model
@@ -29,7 +30,7 @@ from qpcells.projects.project import PathLike
 from qpcells.reports.pages import write_translation_card
 from qpcells.reports.pictures import strip
 from qpcells.stains import virtual
-from qpcells.training.cyclegan_task import PIXEL_SIZE_UM, SETTINGS, CycleGan, CycleGanTask, Snapshot
+from qpcells.training.cyclegan_task import SETTINGS, CycleGan, CycleGanTask, Snapshot
 from qpcells.training.fields import Field, FieldStore, rays_of
 from qpcells.training.loop import Budget, History, fit, rank
 from qpcells.training.splits import first_patients
@@ -170,7 +171,7 @@ class _Run:
         def rendered(pixels: NDArray[np.uint8]) -> Rgb:
             shares: NDArray = pixels.astype(np.float32) / 255
             return virtual.render(
-                shares[..., nuclear], shares[..., structural].sum(axis=2), PIXEL_SIZE_UM
+                shares[..., nuclear], shares[..., structural].sum(axis=2), USUAL_PIXEL_UM
             )
 
         return rendered
@@ -290,7 +291,7 @@ class _Run:
             name=self._path.stem,
             recipe=CYCLEGAN,
             stain=str(ImageType.FLUORESCENCE if self._channels else ImageType.HE),
-            pixel_size_um=PIXEL_SIZE_UM,
+            pixel_size_um=USUAL_PIXEL_UM,
             classes={},
             network={
                 "inputs": len(self._channels) or 3,

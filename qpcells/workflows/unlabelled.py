@@ -21,11 +21,11 @@ from qpcells.datasets.opening import read_dataset
 from qpcells.inference.choosing import choose_pixel_size
 from qpcells.inference.looks import generator_input
 from qpcells.markers.names import distinct, nuclear_channels
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.project import PathLike, Project
 from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.overview import tissue_boxes
-from qpcells.training.cyclegan_task import PIXEL_SIZE_UM
 from qpcells.training.fields import load_field
 from qpcells.training.rendering import pieces
 from qpcells.workflows.common import log
@@ -85,7 +85,7 @@ def unlabelled_images(
 
 
 def _of_picture(image: LabelledImage, count: int, _: Sequence[str]) -> Iterator[Patch]:
-    parts = list(pieces(load_field(image, PIXEL_SIZE_UM, [NUCLEUS], {}), _PATCH_PX))
+    parts = list(pieces(load_field(image, USUAL_PIXEL_UM, [NUCLEUS], {}), _PATCH_PX))
     return (Patch(part.rgb.copy(), part.rgb) for part in parts[:: -(-len(parts) // count)])
 
 
@@ -128,7 +128,7 @@ class _ProjectPatches:
             slide.use_pixel_size(choose_pixel_size(image, slide.description, self._given)[0])
             seen, scale, read = (
                 slide.description,
-                slide.scale(PIXEL_SIZE_UM),
+                slide.scale(USUAL_PIXEL_UM),
                 generator_input(slide, channels),
             )
             glow = NuclearSignal(slide, nuclear_channels(None, seen.channels)) if channels else None

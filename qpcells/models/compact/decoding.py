@@ -21,7 +21,6 @@ _SHAPE_SHARPNESS = 3  # a loose vote counts for a nucleus, but would blur its ou
 _CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.1
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
-_FULL_VOTE = 2 * math.pi * layout.CENTRE_SIGMA_PX**2 / STRIDE_PX**2
 
 
 def _neighbourhood(reach: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -64,7 +63,7 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
     centre_px = (
         torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
     )
-    score = total / _FULL_VOTE
+    score = total / layout.FULL_VOTE
 
     kept = (score >= threshold).nonzero()[:, 0]
     slot = torch.full((len(grid),), -1, device=grid.device)

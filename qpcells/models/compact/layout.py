@@ -2,6 +2,8 @@
 
 import numpy as np
 
+USUAL_PIXEL_UM = 0.5
+
 STRIDE_PX = 4
 """One output cell covers this many input pixels each way."""
 
@@ -9,7 +11,7 @@ ALIGN_PX = 16
 """Inputs must start and end on this grid, or the coarsest level sees other pixels."""
 
 MARGIN_PX = 96
-"""Pixels further than this from a tile's core cannot influence the nuclei found in it."""
+"""Pixels further from a tile's core cannot influence its nuclei, at the usual depth."""
 
 OUTPUT_MARGIN_PX = 32
 """The part of that margin that the network's last layers and the decoding still need."""
@@ -23,6 +25,9 @@ TYPICAL_RADIUS_PX = 6.0
 
 CENTRE_SIGMA_PX = 2.4
 """Width of the Gaussian that marks a nucleus in the centre map."""
+
+FULL_VOTE = 2 * np.pi * CENTRE_SIGMA_PX**2 / STRIDE_PX**2
+"""What that Gaussian adds up to over the grid."""
 
 CENTRE = 0
 OFFSET = slice(1, 3)

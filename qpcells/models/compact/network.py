@@ -12,7 +12,7 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS, MARGIN_PX, OUTPUT_MARGIN_PX
 from qpcells.models.finding import Finder, Nuclei
 
-WIDTHS = (16, 64, 96, 160)
+WIDTHS, _DEPTH = (16, 64, 96, 160), 2
 
 
 class Unit(nn.Module):
@@ -53,17 +53,17 @@ def _trimmed(x: Tensor, cells: int) -> Tensor:
 class CompactNetwork(Finder):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
-    Kernel sizes and depths are fixed, because `layout.MARGIN_PX` follows from them.
+    Only the coarsest level's depth is free, because the margins follow from kernels and depths.
     """
 
-    margin_px = MARGIN_PX
-
-    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS) -> None:
+    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS, depth: int = _DEPTH) -> None:
         super().__init__()
+        self.options = {"widths": list(widths), "depth": depth}
+        self.margin_px = MARGIN_PX + 16 * (depth - _DEPTH)
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
         self.down8 = nn.Sequential(Unit(w4, w8, 3, 2), *_blocks(w8, 2))
-        self.down16 = nn.Sequential(Unit(w8, w16, 2, 2), *_blocks(w16, 2), Unit(w16, w8, 1))
+        self.down16 = nn.Sequential(Unit(w8, w16, 2, 2), *_blocks(w16, depth), Unit(w16, w8, 1))
         self.up8 = nn.Sequential(*_blocks(w8, 1), Unit(w8, w4, 1))
         self.up4 = nn.Sequential(*_blocks(w4, 1), Unit(w4, w4, 1, residual=False))
         self.head = nn.Conv2d(w4, CLASS_LOGITS.start + classes, 1)
@@ -82,8 +82,8 @@ class CompactNetwork(Finder):
         return output
 
     def on_tiles(self, x: Tensor) -> Tensor:
-        """Take tiles with `MARGIN_PX`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
-        return self.forward(x, MARGIN_PX - OUTPUT_MARGIN_PX)
+        """Take tiles with `margin_px`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
+        return self.forward(x, self.margin_px - OUTPUT_MARGIN_PX)
 
     def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
         """Return a map of them, and how far inside the input it starts."""
