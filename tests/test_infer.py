@@ -11,6 +11,7 @@ from qpcells.core.ids import find_ids
 from qpcells.core.objects import Annotation, Plane
 from qpcells.evaluation.matching import match_points
 from qpcells.inference import detector, tiling
+from qpcells.inference.batching import BatchingDetector
 from qpcells.models.devices import choose_device, cpu_has_bf16
 from qpcells.slides.synthetic import write_pyramid
 from tests.support import FIXTURES, SHARED, Study, checksums, discs, needs_shared, unscored
@@ -80,7 +81,7 @@ def test_tile_size_and_workers_do_not_change_the_cells(slide_file, tmp_path, pre
 def test_the_batched_path_of_gpus_finds_the_same_cells(study, monkeypatch):
     study.infer(precision="fp32")
     plain = study.cells()
-    monkeypatch.setattr(detector, "make_detector", detector.BatchingDetector)
+    monkeypatch.setattr(detector, "make_detector", BatchingDetector)
     monkeypatch.setattr(
         "qpcells.inference.analysing.cover",
         lambda *args, trim, cover=tiling.cover: cover(*args, trim=False),

@@ -25,6 +25,17 @@ def test_folding_changes_nothing():
         assert torch.allclose(network.folded()(x), network(x), atol=2e-3)
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 16, 16), (2, 3, 80, 208), (1, 3, 336, 176)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("bf16", 0.5)])
+def test_the_fast_convolutions_give_what_the_plain_ones_give(shape, precision, tolerance):
+    device = choose_device("cpu", precision)
+    network = device.place(open_model("he-nuclei").network().folded())
+    x = torch.randn(shape, generator=torch.manual_seed(0)).div(2).to(device.dtype)
+    plain = network(x)
+    with torch.inference_mode():
+        assert (network(x) - plain).abs().max() < tolerance
+
+
 def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at():
     network = CompactNetwork(1, WIDTHS).folded()
     for weights in network.parameters():
@@ -92,7 +103,7 @@ def test_a_finer_teacher_asks_for_the_same_nuclei(term, fault):
 
 def test_ideal_outputs_decode_to_their_nuclei_even_when_they_touch():
     output, targets = ideal_output()
-    xy, nuclei = PLACES, decode(output[0], 0.3)
+    xy, nuclei = PLACES, decode(output, 0.3)[0]
     outlines = nuclei.outline_px + nuclei.cell_px[:, None] + layout.OUTPUT_MARGIN_PX
     match = match_points(xy, outlines.mean(axis=1), 0.05)
     assert match.pairs == match.predictions == 4

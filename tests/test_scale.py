@@ -15,6 +15,7 @@ import qpcells
 from qpcells import QpcellsError
 from qpcells.inference import detector
 from qpcells.inference.analyst import Analyst
+from qpcells.inference.batching import BatchingDetector
 from qpcells.inference.planning import ImagePlan
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.workflows.infer import Progress
@@ -110,7 +111,7 @@ def test_tiles_of_other_settings_or_pixels_are_not_reused(study, searched, tmp_p
 
 
 def test_several_devices_share_tiles_and_shrink_batches_that_do_not_fit(study, monkeypatch):
-    expected, find, sizes, networks = local_cells(study), CompactNetwork.find, Counter(), set()
+    expected, find, sizes, networks = local_cells(study), CompactNetwork.on_tiles, Counter(), set()
 
     def cramped(self, x, *rest):
         sizes[len(x)] += 1
@@ -120,9 +121,9 @@ def test_several_devices_share_tiles_and_shrink_batches_that_do_not_fit(study, m
             raise torch.OutOfMemoryError
         return find(self, x, *rest)
 
-    monkeypatch.setattr(CompactNetwork, "find", cramped)
+    monkeypatch.setattr(CompactNetwork, "on_tiles", cramped)
     monkeypatch.setattr(
-        detector, "make_detector", lambda m, device: detector.BatchingDetector(m, device, [device])
+        detector, "make_detector", lambda m, device: BatchingDetector(m, device, device)
     )
     study.infer(**SMALL)
     assert_same(study.cells(), expected)

@@ -13,7 +13,7 @@ from qpcells.inference.looks import Read
 from qpcells.inference.planning import ImagePlan
 from qpcells.inference.scanning import Scanner, in_order
 from qpcells.inference.signals import Channels
-from qpcells.inference.tiling import Tile, default_tile_px
+from qpcells.inference.tiling import GPU_TILE_PX, Tile, default_tile_px
 from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.slide import Slide
 
@@ -75,10 +75,10 @@ class Abilities(NamedTuple):
 
     @classmethod
     def of(cls, detector: "Detector", workers: int) -> "Abilities":
-        device = detector.device
-        usual_px = default_tile_px(device.dtype.itemsize, workers)
+        device, on_cpu = detector.device, detector.device.where.type == "cpu"
+        usual_px = default_tile_px(device.dtype.itemsize, workers) if on_cpu else GPU_TILE_PX
         tile_px = min(usual_px, detector.largest_tile_px or usual_px)
-        return cls(str(device), device.where.type == "cpu", tile_px)
+        return cls(str(device), on_cpu, tile_px)
 
 
 class Crew(NamedTuple):

@@ -16,6 +16,7 @@ from qpcells.slides.slide import Scale
 TILE_GRID_PX = 64
 """A multiple of the network's alignment. Coarser means fewer tile shapes to compile kernels for."""
 
+GPU_TILE_PX = 1536
 _AROUND_PX = 1024
 REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
 
@@ -34,7 +35,7 @@ def default_tile_px(bytes_per_value: int, workers: int) -> int:
     """Larger tiles waste less on margins, until their activations outgrow the allocator's pools."""
     if workers > 8:
         return 1024
-    return 1536 if bytes_per_value == 2 else 1152
+    return 1792 if bytes_per_value == 2 else 1216
 
 
 def cover(

@@ -21,7 +21,7 @@ class Nuclei:
 
     cell_px: NDArray[np.int64]
     """(N, 2) x and y of the grid cell that found each, from the corner of the tile's core."""
-    outline_px: NDArray[np.float64]
+    outline_px: NDArray[np.floating]
     """(N, RAYS, 2), from `cell_px`, so that no digit depends on the tiling."""
     score: NDArray[np.float32]
     class_probabilities: NDArray[np.float32]
@@ -48,6 +48,7 @@ def normalise(rgb: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return rgb.to(dtype).sub_(192).mul_(1 / 64).permute(0, 3, 1, 2)
 
 
+@torch.inference_mode()
 def find_nuclei(folded: Finder, rgb: Rgb, threshold: float, device: Device) -> Nuclei:
     """Run a folded network on a whole picture. Outlines count from the picture's corner."""
     margin = folded.margin_px

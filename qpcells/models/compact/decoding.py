@@ -6,6 +6,7 @@ of neighbours, so a tile's result does not depend on where the tile ends.
 """
 
 import math
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ _VOTE_SIGMA_PX = 2.5
 _SHAPE_SHARPNESS = 3  # a loose vote counts for a nucleus, but would blur its outline
 _CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.1
+_DIRECTIONS = torch.from_numpy(layout.RAY_DIRECTIONS).float()
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 
 
@@ -39,18 +41,19 @@ def _pick(table: Tensor, rows: Tensor) -> Tensor:
     return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
 
 
-def decode(output: Tensor, threshold: float) -> Nuclei:
-    """Find the nuclei in the core of one tile's output, which includes `OUTPUT_MARGIN_PX`."""
-    channels, height, width = output.shape
-    grid = output.permute(1, 2, 0).reshape(-1, channels).contiguous()
+def decode(output: Tensor, threshold: float) -> list[Nuclei]:
+    """Find the nuclei in the core of each tile's output, which includes `OUTPUT_MARGIN_PX`."""
+    count, channels, height, width = output.shape
+    grid = output.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
     vote = grid[:, layout.CENTRE].float().sigmoid()
     offset_x, offset_y = grid[:, layout.OFFSET].T.float().contiguous() * STRIDE_PX
 
     margin = OUTPUT_MARGIN_PX // STRIDE_PX
     rim = margin - _RIVAL_REACH
     least = min(_LEAST_VOTE, threshold)
-    rows, columns = (vote.view(height, width)[rim:-rim, rim:-rim] > least).nonzero().T + rim
-    cells = rows * width + columns
+    tiles, rows, columns = (vote.view(-1, height, width)[:, rim:-rim, rim:-rim] > least).nonzero().T
+    rows, columns = rows + rim, columns + rim
+    cells = (tiles * height + rows) * width + columns
 
     steps, steps_px = _neighbourhood(_VOTE_REACH, width, grid.device)
     voters = cells[:, None] + steps
@@ -80,16 +83,20 @@ def decode(output: Tensor, threshold: float) -> Nuclei:
 
     shares = _pick(votes, kept) * _pick(agreement, kept) ** (_SHAPE_SHARPNESS - 1)
     shares /= shares.sum(dim=1, keepdim=True)
-    agreed = _pick(grid, _pick(voters, kept)).float().mul_(shares[..., None]).sum(dim=1)
-    rays_px = _ray_lengths(agreed[:, layout.LOG_RAYS]).cpu().numpy()
+    agreed = (shares[:, None] @ _pick(grid, _pick(voters, kept)).float())[:, 0]
     sharp_px = torch.stack([(shares * _pick(axis, kept)).sum(dim=1) for axis in (x, y)], dim=1)
-    centre = sharp_px.cpu().numpy() + STRIDE_PX / 2
-    return Nuclei(
-        cell_px=cell_px.cpu().numpy(),
-        outline_px=centre[:, None] + rays_px[..., None] * layout.RAY_DIRECTIONS,
-        score=score[kept].clamp(max=1).cpu().numpy(),
-        class_probabilities=agreed[:, layout.CLASS_LOGITS].softmax(dim=1).cpu().numpy(),
-    )
+    spokes = _ray_lengths(agreed[:, layout.LOG_RAYS, None]) * _DIRECTIONS.to(grid.device)
+    found = [
+        column.cpu().numpy()
+        for column in (
+            cell_px,
+            spokes.add_(sharp_px[:, None] + STRIDE_PX / 2),
+            score[kept].clamp(max=1),
+            agreed[:, layout.CLASS_LOGITS].softmax(dim=1),
+        )
+    ]
+    edges = tiles[kept].cpu().numpy().searchsorted(range(count + 1))
+    return [Nuclei(*(column[first:end] for column in found)) for first, end in pairwise(edges)]
 
 
 def _inside_a_rival(

@@ -1,6 +1,7 @@
 """A small U-shaped network whose every block folds to one convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
+from qpcells.models.compact import cpu
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS, MARGIN_PX, OUTPUT_MARGIN_PX
 from qpcells.models.finding import Finder, Nuclei
@@ -29,8 +31,14 @@ class Unit(nn.Module):
             nn.init.constant_(self.norm.weight, 0.5)
 
     def forward(self, x: Tensor) -> Tensor:
+        if isinstance(self.norm, nn.Identity) and cpu.can_fuse(x):
+            return self._fused(x)
         y = self.norm(self.conv(x))
         return torch.relu_(y + x if self.residual else y)
+
+    @cached_property
+    def _fused(self) -> Callable[[Tensor], Tensor]:
+        return cpu.fused(self.conv)
 
     @torch.no_grad()
     def fold(self) -> None:
@@ -90,7 +98,7 @@ class CompactNetwork(Finder):
         return self(x)[:, CLASS_LOGITS], 0
 
     def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
-        return [decode(output, threshold) for output in self.on_tiles(x)]
+        return decode(self.on_tiles(x), threshold)
 
     def folded(self) -> Self:
         """Return a copy for inference, with one convolution and one ReLU a unit."""
