@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from qpcells.analysis.densest import fullest, radius_of
 from qpcells.core.classes import UNCLASSIFIED, class_parts
+from qpcells.core.threads import in_order
 
 AREA = "Area analysed mm^2"
 ALL = "Cells"
@@ -194,13 +195,14 @@ class Population:
             np.concatenate([np.empty(0, int), *(rows for *_, rows in samples)]),
             np.cumsum([len(rows) for *_, rows in samples]),
         )
-        for other in common:
-            tree = KDTree(
-                self.xy_um[self.classes == other], 32, balanced_tree=False, compact_nodes=False
-            )
-            for (number, kind, _), apart in zip(
-                samples, np.split(tree.query(self.xy_um[asked])[0], ends), strict=False
-            ):
+
+        def nearest(other: int) -> NDArray[np.float64]:
+            places = self.xy_um.compress(self.classes == other, axis=0)
+            tree = KDTree(places, 32, balanced_tree=False, compact_nodes=False)
+            return tree.query(self.xy_um[asked])[0]
+
+        for other, all_apart in zip(common, in_order(nearest, common), strict=True):
+            for (number, kind, _), apart in zip(samples, np.split(all_apart, ends), strict=False):
                 if kind != other:
                     apart.sort()
                     median = (apart[len(apart) // 2] + apart[(len(apart) - 1) // 2]) / 2

@@ -69,7 +69,8 @@ class CellIndex:
         return len(self.ids)
 
     def take(self, rows: NDArray[Any]) -> "CellIndex":
-        columns = {name: getattr(self, name)[rows] for name in _ARRAYS}
+        rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+        columns = {name: getattr(self, name).take(rows, axis=0) for name in _ARRAYS}
         return CellIndex(**columns, class_names=self.class_names)
 
     def classes_among(self, names: Sequence[str]) -> NDArray[np.int32]:

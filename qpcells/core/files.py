@@ -27,6 +27,12 @@ def explained_write(path: Path) -> Iterator[None]:
         ) from error
 
 
+def flush(path: Path) -> None:
+    """Wait until a file is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 @contextmanager
 def replacing(path: Path, last_check: Callable[[], None] | None = None) -> Iterator[Path]:
     """Yield a new path beside `path`, which takes its place if the block ends without error.
@@ -38,8 +44,7 @@ def replacing(path: Path, last_check: Callable[[], None] | None = None) -> Itera
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
+            flush(partial)
             with suppress(OSError):  # a new file, or a share that has no permissions
                 shutil.copymode(path, partial)
             if last_check:

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.classes import class_parts
 from qpcells.core.images import PixelSize
-from qpcells.core.objects import ROOT, SAME_NUCLEUS_UM, Annotation
+from qpcells.core.objects import ROOT, SAME_NUCLEUS_UM, Annotation, Plane
 
 TISSUE_CLASS = "Tissue"
 UNCERTAIN_FIELD, RANDOM_FIELD = "Review: Uncertain", "Review: Random"
@@ -75,7 +77,9 @@ class Locator:
     def __init__(self, cells: CellIndex) -> None:
         self._cells = cells
         self._by_x = np.argsort(cells.xy_px[:, 0])
-        self._x, self._y = np.ascontiguousarray(cells.xy_px[self._by_x].T)
+        self._x, self._y = (axis.take(self._by_x) for axis in cells.xy_px.T)
+        self._z, self._t = (axis.take(self._by_x) for axis in cells.planes.T)
+        self._last: tuple[Any, NDArray[np.intp]] = None, self._by_x
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -84,15 +88,20 @@ class Locator:
         """Return the rows of the cells in one annotation."""
         if not (annotation.shape.area and len(self._x)):
             return np.empty(0, np.intp)
-        left, top, right, bottom = annotation.shape.bounds
-        first, last = np.searchsorted(self._x, left), np.searchsorted(self._x, right, "right")
-        y = self._y[first:last]
-        near = first + np.flatnonzero((y >= top) & (y <= bottom))
-        near = near[(self._cells.planes[self._by_x[near]] == annotation.plane).all(axis=1)]
-        shapely.prepare(annotation.shape)
-        return self._by_x[
-            near[shapely.intersects_xy(annotation.shape, self._x[near], self._y[near])]
-        ]
+        # A whole slide's outline is asked for several times in a row.
+        if (where := (annotation.plane, annotation.shape)) != self._last[0]:
+            self._last = where, self._search(*where)
+        return self._last[1]
+
+    def _search(self, plane: Plane, shape: BaseGeometry) -> NDArray[np.intp]:
+        left, top, right, bottom = shape.bounds
+        band = slice(np.searchsorted(self._x, left), np.searchsorted(self._x, right, "right"))
+        y, z, t = self._y[band], self._z[band], self._t[band]
+        near = band.start + np.flatnonzero(
+            (y >= top) & (y <= bottom) & (z == plane.z) & (t == plane.t)
+        )
+        shapely.prepare(shape)
+        return self._by_x[near[shapely.intersects_xy(shape, self._x[near], self._y[near])]]
 
     def in_any(self, annotations: Iterable[Annotation]) -> NDArray[np.bool_]:
         mask = np.zeros(len(self._cells), bool)

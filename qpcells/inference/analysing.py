@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from qpcells import __version__
-from qpcells.core.files import digest
 from qpcells.inference.analyst import Abilities, Analyst, Crew, Job, Pool
 from qpcells.inference.blocks import Blocks, Found, unfinished
 from qpcells.inference.growing import Neighbours
@@ -18,14 +17,17 @@ from qpcells.slides.slide import Slide
 log = logging.getLogger("qpcells")
 
 
+def _stamp(path: Path) -> tuple:
+    return (path.name, path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else (path,)
+
+
 def _settings(plan: ImagePlan, slide: Slide, abilities: Abilities) -> tuple:
     """Return all that a tile's cells depend on."""
     look = plan.translation and plan.translation.model_for(plan.image.metadata)
-    stat = (file := Path(slide.source)).is_file() and file.stat()
     return (
         (__version__, abilities.device),
-        (plan.image.builder, stat and (stat.st_size, stat.st_mtime_ns), plan.pixel_size),
-        [digest(m.path) if m.path.is_file() else m.path for m in (plan.model, look) if m],
+        (plan.image.builder, _stamp(Path(slide.source)), plan.pixel_size),
+        [_stamp(model.path) for model in (plan.model, look) if model],
         (plan.signals, plan.brightness, plan.call, plan.model_classes, plan.expansion_um),
         bool(plan.translation),
     )

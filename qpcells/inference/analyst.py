@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from qpcells.core.cells import Cells
 from qpcells.core.stains import Stains
+from qpcells.core.threads import in_order
 from qpcells.inference.blocks import pack
 from qpcells.inference.growing import Rings, grow
 from qpcells.inference.looks import Read
 from qpcells.inference.planning import ImagePlan
-from qpcells.inference.scanning import Scanner, in_order
+from qpcells.inference.scanning import Scanner
 from qpcells.inference.signals import Channels
 from qpcells.inference.tiling import GPU_TILE_PX, Tile, default_tile_px
 from qpcells.slides.fluorescence import NuclearSignal

@@ -20,7 +20,7 @@ from qpcells.core.files import explained_write
 from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def pack(cells: Cells) -> bytes:
@@ -33,7 +33,7 @@ def pack(cells: Cells) -> bytes:
         "plane": index.planes[0] if len(index) else Plane(),
         "kinds": index.kinds,
         "measurements": np.array(list(cells.measurements), str),
-        **{str(at): values for at, values in enumerate(cells.measurements.values())},
+        "values": np.array(list(cells.measurements.values()), np.float32),
     }
     for name, outlines in (("outlines", cells.outlines), ("nuclei", cells.nuclei)):
         arrays |= {name: outlines.vertices, f"{name}_offsets": outlines.offsets}
@@ -86,7 +86,7 @@ class Blocks:
                 _index(arrays) if index is None else index,
                 _outlines(arrays, "outlines"),
                 _outlines(arrays, "nuclei"),
-                {name: arrays[str(at)] for at, name in enumerate(names)},
+                dict(zip(names, arrays["values"], strict=True)),
             )
 
 
@@ -100,7 +100,7 @@ def unfinished(project_folder: Path, image_id: int, settings: object) -> Iterato
     own = folder / hashlib.sha256(ascii((FORMAT_VERSION, settings)).encode()).hexdigest()[:20]
     with explained_write(project_folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock"), thread_local=False):
             if not own.exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 own.mkdir(parents=True)
@@ -123,8 +123,11 @@ class Found:
     def index(self) -> CellIndex:
         return self._joined[0]
 
-    def __iter__(self) -> Iterator[Cells]:
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def block(self, number: int) -> tuple[Cells, NDArray[np.intp]]:
+        """Return one block's cells, and their rows in `index`."""
         index, edges = self._joined
-        for name, first, end in zip(self._names, edges, edges[1:], strict=False):
-            if end > first:
-                yield self._blocks.cells(name, index.take(np.arange(first, end)))
+        rows = np.arange(edges[number], edges[number + 1])
+        return self._blocks.cells(self._names[number], index.take(rows)), rows

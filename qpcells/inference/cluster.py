@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 from qpcells import __version__
 from qpcells.core.errors import QpcellsError
+from qpcells.core.threads import usable_cores
 from qpcells.inference.analyst import Abilities, Analyst, Crew, Job
 from qpcells.inference.planning import ImagePlan
-from qpcells.inference.scanning import usable_cores
 from qpcells.models.store import open_model
 from qpcells.slides.opening import open_slide
 from qpcells.slides.slide import Slide

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from shapely.geometry.base import BaseGeometry
 
-from qpcells.core.cells import TILE, CellIndex
+from qpcells.core.cells import TILE, CellIndex, Cells
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.regions import Locator, containers, same_nuclei
 from qpcells.inference.blocks import Found
@@ -80,18 +80,20 @@ def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bo
     frozen = locator.in_any(scope.reviewed)
     settled = CellIndex.join([now.take(staying), record.cells.take(deleted)])
     new = inside & ~frozen & ~same_nuclei(found, settled, size)
-    parents, first = locator.innermost(holders), 0
-    for cells in batches:
-        rows = slice(first, first + len(cells))
-        edit.add_cells(cells.take(new[rows]), parents[rows][new[rows]])
-        first = rows.stop
+    parents, written = locator.innermost(holders), found.take(new)
+
+    def batch(number: int) -> tuple[Cells, np.ndarray]:
+        cells, rows = batches.block(number)
+        return cells if new[rows].all() else cells.take(new[rows]), parents[rows[new[rows]]]
+
+    edit.add_batches(batch, len(batches))
 
     remembered = deleted.copy()
     remembered[status.rows[status.ours & ~edit.removed_cells]] = True
     carried = record.cells.take(remembered)
     earlier = record.withheld.take(~Locator(record.withheld).in_any(analysed))
     edit.record = Record(
-        cells=CellIndex.join([carried, found.take(new)]),
+        cells=CellIndex.join([carried, written]),
         groups=np.concatenate([Locator(carried).innermost(holders), parents[new]]),
         withheld=CellIndex.join([earlier, found.take(inside & frozen)]),
         classified=record.classified,
@@ -102,7 +104,7 @@ def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bo
         staying & here.in_any(scope.chosen) & (~status.untouched | here.in_any(scope.reviewed))
     )
     return Merged(
-        counts=found.take(new).class_counts(),
+        counts=written.class_counts(),
         replaced=int(edit.removed_cells.sum()),
         kept=int(by_a_person.sum() + (deleted & Locator(record.cells).in_any(scope.chosen)).sum()),
         incomplete=any(

@@ -1,11 +1,8 @@
 """Find and measure the cells of many tiles at once."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,34 +12,12 @@ from qpcells.core.cells import CONFIDENCE, DETECTION_SCORE, CellIndex, Cells
 from qpcells.core.images import PixelSize
 from qpcells.core.outlines import Outlines
 from qpcells.core.stains import Stains
+from qpcells.core.threads import in_order
 from qpcells.inference.tiling import Tile
 from qpcells.slides.slide import Scale
 
 if TYPE_CHECKING:
     from qpcells.inference.detector import Detector
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
-
-def usable_cores() -> int:
-    """Count the cores that this process may use, which on a cluster is fewer than the node has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def in_order(work: Callable[[Job], Result], jobs: Iterable[Job], workers: int) -> Iterator[Result]:
-    """Yield each job's result in order, keeping only a few jobs ahead."""
-    with ThreadPoolExecutor(workers) as pool:
-        ahead: deque[Future[Result]] = deque()
-        try:
-            for job in jobs:
-                ahead.append(pool.submit(work, job))
-                if len(ahead) > 4 * workers:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qpcells.core.cells import CellIndex, Cells
 from qpcells.core.images import ImageType
 from qpcells.core.objects import ROOT, Annotation, Colour, is_score, with_scores
+from qpcells.core.threads import in_order
 from qpcells.projects.qpdata.building import ObjectBuilder
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.qpdata.objects import PathObject
@@ -86,17 +87,36 @@ class Edit:
 
     def add_cells(self, cells: Cells, parents: NDArray[np.integer]) -> None:
         """Add cells, each under the annotation at its position in `parents`."""
-        self.added_cells.append(cells.index)
+        self._add_packed(*self._packed(cells, parents))
+
+    def add_batches(
+        self, batch: Callable[[int], tuple[Cells, NDArray[np.integer]]], count: int
+    ) -> None:
+        """Do as `add_cells` with each numbered batch, loading and packing several at once."""
+        for packed in in_order(lambda number: self._packed(*batch(number)), range(count)):
+            self._add_packed(*packed)
+
+    def _packed(
+        self, cells: Cells, parents: NDArray[np.integer]
+    ) -> tuple[CellIndex, list[tuple[int, Any]]]:
+        index = cells.index
         special = sorted({*cells.outlines.irregular, *cells.nuclei.irregular, *cells.names})
-        for row in special:
-            self._attach(int(parents[row]), self.builder.cell(cells, row))
+        with self.builder.lock:
+            children: list[tuple[int, Any]] = [
+                (int(parents[row]), self.builder.cell(cells, row)) for row in special
+            ]
         if special:
             plain = np.delete(np.arange(len(cells)), special)
             cells, parents = cells.take(plain), parents[plain]
         if len(cells):
             records, rows = self.builder.pack(cells, self._scratch)
-            for parent in np.unique(parents):
-                self._attach(int(parent), records[parents[rows] == parent])
+            children += [(int(p), records[parents[rows] == p]) for p in np.unique(parents)]
+        return index, children
+
+    def _add_packed(self, index: CellIndex, children: list[tuple[int, Any]]) -> None:
+        self.added_cells.append(index)
+        for parent, child in children:
+            self._attach(parent, child)
 
     def add_node(self, node: Any, parent: int, index: CellIndex) -> None:
         """Add one detection that is serialised already; `index` describes it."""

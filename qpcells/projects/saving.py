@@ -11,6 +11,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,7 +19,14 @@ from typing import Any, Protocol, TypeVar
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import digest, remove_partial_files, replacing, scratch_file, write_whole
+from qpcells.core.files import (
+    digest,
+    flush,
+    remove_partial_files,
+    replacing,
+    scratch_file,
+    write_whole,
+)
 from qpcells.core.images import ImageEntry
 from qpcells.core.objects import Annotation, Colour, with_scores
 from qpcells.projects import qpproj
@@ -32,6 +40,7 @@ from qpcells.projects.record import RECORDS_KEPT, next_record_path, record_paths
 from qpcells.projects.summary import SUMMARY_NAME, summary_bytes
 
 T = TypeVar("T")
+Digests = tuple[str | None, str | None]
 CELLS_NAME = "cells.npz"
 _ATTEMPTS = 4
 _RETRY_AFTER_S = 0.5
@@ -155,8 +164,8 @@ class Change:
                             edit.record.save(next_record_path(self.project, image))
                         return result
                     with replacing(path, watch.check) as partial:
-                        summary = self._write_checked(image, snapshot, edit, partial)
-                        self._describe_edit(image, edit, snapshot, partial, undoable)
+                        summary, digests = self._write_checked(image, snapshot, edit, partial)
+                        self._describe_edit(image, edit, digests, undoable)
             if not undoable and snapshot:
                 kept = self.history.folder / "before-undo" / f"{image.id}.qpdata"
                 kept.parent.mkdir(exist_ok=True)
@@ -180,14 +189,20 @@ class Change:
 
     def _write_checked(
         self, image: ImageEntry, snapshot: Path | None, edit: Edit, partial: Path
-    ) -> bytes:
-        """Write the new file and read it back; return its summary."""
+    ) -> tuple[bytes, Digests]:
+        """Write the new file and read it back. Return its summary, and the old and new digests."""
         expectation = Expectation.of(edit)
         self.backend.write(image, snapshot, edit, partial, self.history.staging)
         try:
-            with open_data(image, partial, edit.data.path) as written:
+            with (
+                ThreadPoolExecutor(3) as meanwhile,
+                open_data(image, partial, edit.data.path) as written,
+            ):
+                before, after = (meanwhile.submit(digest, file) for file in (snapshot, partial))
+                flushed = meanwhile.submit(flush, partial)
                 if not (wrong := expectation.unmet_by(written)):
-                    return summary_bytes(image, written, partial)
+                    flushed.result()  # the system reports a failed write only once
+                    return summary_bytes(image, written, partial), (before.result(), after.result())
         except UnreadableDataError:
             wrong = "contents"
         remedy = "Please report this" if self.backend.name == "builtin" else "Try --backend builtin"
@@ -197,7 +212,7 @@ class Change:
         )
 
     def _describe_edit(
-        self, image: ImageEntry, edit: Edit, snapshot: Path | None, partial: Path, undoable: bool
+        self, image: ImageEntry, edit: Edit, digests: Digests, undoable: bool
     ) -> None:
         path, staging = self.project.data_path(image), self.history.staging
         record = next_record_path(self.project, image) if edit.record else None
@@ -209,8 +224,7 @@ class Change:
             marks = [annotation_mark(annotation) for annotation in edit.added_annotations]
             self._describe(
                 path,
-                snapshot,
-                partial,
+                digests,
                 image_id=image.id,
                 record=record and record.relative_to(self.project.folder).as_posix(),
                 details={"annotations": marks, "removed": sorted(edit.removed_annotations)},
@@ -233,7 +247,7 @@ class Change:
                     snapshot = _snapshot(path if path.exists() else None, staging)
                     with replacing(path, watch.check) as partial:
                         partial.write_bytes(content)
-                        self._describe(path, snapshot, partial, details=details)
+                        self._describe(path, (digest(snapshot), digest(partial)), details=details)
 
         retried(attempt)
 
@@ -244,19 +258,19 @@ class Change:
             return
         self.edit_file(path, lambda: (qpproj.with_classes(path, classes), {}))
 
-    def _describe(self, path: Path, snapshot: Path | None, partial: Path, **rest: Any) -> None:
+    def _describe(self, path: Path, digests: Digests, **rest: Any) -> None:
         self._number = self._number or self.history.next_change()
         now = datetime.now().astimezone().isoformat(timespec="seconds")
         file = path.relative_to(self.project.folder).as_posix()
-        after = str(digest(partial))
+        before, after = digests
         self.history.describe(
             Step(
                 self._number,
                 self.command,
                 now,
                 file,
-                digest(snapshot),
-                after,
+                before,
+                str(after),
                 order=next(self._steps),
                 **rest,
             )

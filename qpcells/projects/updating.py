@@ -73,7 +73,7 @@ def apply_update(edit: Edit, update: Update, rows: NDArray[np.intp]) -> NDArray[
                 replace_object(item, span.start)
         elif item not in nested:
             first = span.start
-            for cells in cells_of_records(item):
+            for cells in cells_of_records([item]):
                 at = np.arange(first, first := first + len(cells))
                 # Columns hold no names, colours or odd outlines, so such cells go one by one.
                 special = cells.index.marked | ~cells.index.ids.any(axis=1)

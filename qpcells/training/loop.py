@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import replacing
-from qpcells.inference.scanning import in_order, usable_cores
+from qpcells.core.threads import in_order, usable_cores
 from qpcells.models.devices import Device
 
 CHECKPOINT_EVERY_S = 30

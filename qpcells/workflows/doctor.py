@@ -67,7 +67,7 @@ def _check(subject: str, look: Callable[[], str]) -> Finding:
 def _device() -> str:
     import torch
 
-    from qpcells.inference.scanning import usable_cores
+    from qpcells.core.threads import usable_cores
     from qpcells.models.devices import choose_device
 
     device = choose_device()

@@ -15,6 +15,7 @@ from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
 from qpcells.core.objects import Colour, Plane, is_score
 from qpcells.core.regions import Locator, Role, has_class, is_reviewed, role_of
+from qpcells.core.threads import usable_cores
 from qpcells.inference.choosing import (
     Request,
     choose_model,
@@ -23,7 +24,6 @@ from qpcells.inference.choosing import (
     choose_type,
 )
 from qpcells.inference.measuring import measure_cells
-from qpcells.inference.scanning import usable_cores
 from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest, Channels, Signals
 from qpcells.markers.names import nuclear_channels

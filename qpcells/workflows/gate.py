@@ -14,11 +14,11 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, scratch_file
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.regions import USUAL_PIXEL
+from qpcells.core.threads import usable_cores
 from qpcells.inference import gating
 from qpcells.inference.choosing import choose_pixel_size
 from qpcells.inference.gating import SetGate
 from qpcells.inference.measuring import measure_cells
-from qpcells.inference.scanning import usable_cores
 from qpcells.inference.signals import ChannelRequest, Channels
 from qpcells.markers.ihc import parse_compartment
 from qpcells.markers.names import distinct

@@ -2,24 +2,26 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from qpcells.core.classes import class_parts
 from qpcells.core.errors import QpcellsError
-from qpcells.core.images import ImageType, PixelSize
+from qpcells.core.images import ImageEntry, ImageType, PixelSize
 from qpcells.core.regions import TISSUE_CLASS
+from qpcells.core.threads import usable_cores
 from qpcells.inference.analysing import analysed
 from qpcells.inference.analyst import Pool, Threads
+from qpcells.inference.blocks import Found
 from qpcells.inference.choosing import Request
 from qpcells.inference.cluster import Cluster
 from qpcells.inference.looks import Translation
 from qpcells.inference.merging import Merged, merge
 from qpcells.inference.planning import ImagePlan, plan_image
-from qpcells.inference.scanning import usable_cores
 from qpcells.inference.scope import Selection
 from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest
@@ -212,12 +214,10 @@ def infer(
             tile_px,
             fresh,
             progress,
+            failures,
         )
-        for plan in [] if dry_run else plans:
-            with failures.of(plan.label):
-                if plan.areas:
-                    with open_image(plan.image, finder, choice) as slide:
-                        result.images.append(run.analyse(plan, slide))
+        wanted = [plan for plan in plans if plan.areas and not dry_run]
+        result.images += run.analyse(wanted, lambda image: open_image(image, finder, choice))
     result.seconds = time.monotonic() - started
     return failures.checked(result)
 
@@ -259,24 +259,54 @@ class _Run:
     tile_px: int | None
     fresh: bool
     progress: Progress
+    failures: Failures
 
-    def analyse(self, plan: ImagePlan, slide: Slide) -> ImageResult:
+    def analyse(
+        self,
+        plans: Sequence[ImagePlan],
+        opener: Callable[[ImageEntry], AbstractContextManager[Slide]],
+    ) -> Iterator[ImageResult]:
+        """Write each image while the next is searched, so that no device waits for the disk."""
+        writing: list[tuple[str, Future[ImageResult]]] = []
+
+        def written() -> Iterator[ImageResult]:
+            while writing:
+                label, future = writing.pop()
+                with self.failures.of(label):
+                    yield future.result()
+
+        with ThreadPoolExecutor(1) as writer:
+            for plan in plans:
+                with self.failures.of(plan.label), ExitStack() as held:
+                    slide = held.enter_context(opener(plan.image))
+                    advanced, folder = partial(self._advanced, plan), self.change.project.folder
+                    found = held.enter_context(
+                        analysed(plan, slide, self.pool, self.tile_px, folder, advanced)
+                    )
+                    yield from written()
+                    job = partial(self._write, plan, slide, found, held.pop_all())
+                    if plan is plans[-1]:  # here, Ctrl+C can stop it
+                        yield job()
+                    else:
+                        writing.append((plan.label, writer.submit(job)))
+            yield from written()
+
+    def _advanced(self, plan: ImagePlan, share: float) -> None:
+        self.progress.advanced(plan.label, share * plan.area_mm2)
+
+    def _write(self, plan: ImagePlan, slide: Slide, found: Found, held: ExitStack) -> ImageResult:
         project = self.change.project
         colours = plan.colours
         if plan.tissue:
             colours[TISSUE_CLASS] = _TISSUE_COLOUR
 
-        def advanced(share: float) -> None:
-            self.progress.advanced(plan.label, share * plan.area_mm2)
+        def prepare(edit: Edit) -> Merged:
+            record = current_record(project, plan.image, edit.data.index)
+            merged = merge(edit, plan, found, record, self.fresh)
+            refresh_scores(project, plan.image, edit, slide)
+            return merged
 
-        with analysed(plan, slide, self.pool, self.tile_px, project.folder, advanced) as found:
-
-            def prepare(edit: Edit) -> Merged:
-                record = current_record(project, plan.image, edit.data.index)
-                merged = merge(edit, plan, found, record, self.fresh)
-                refresh_scores(project, plan.image, edit, slide)
-                return merged
-
+        with held:
             merged = self.change.edit_image(plan.image, prepare, SCORE_COLOURS | colours)
         self.change.add_classes(colours)
         if merged.incomplete:

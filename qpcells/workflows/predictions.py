@@ -17,12 +17,13 @@ from qpcells.core.outlines import Outlines
 from qpcells.core.raster import paint_labels, paint_shapes
 from qpcells.core.regions import Locator
 from qpcells.core.stains import H_DAB
+from qpcells.core.threads import usable_cores
 from qpcells.datasets.fields import ProjectField
 from qpcells.datasets.labelled import LabelledImage, Labels
 from qpcells.datasets.marks import detections_at
 from qpcells.evaluation.scoring import FROC_THRESHOLDS, Objects
 from qpcells.inference.looks import Translation
-from qpcells.inference.scanning import Scanner, usable_cores
+from qpcells.inference.scanning import Scanner
 from qpcells.inference.tiling import cover
 from qpcells.markers.ihc import USUAL_THRESHOLDS, Call, is_call
 from qpcells.models.compact.layout import RAYS

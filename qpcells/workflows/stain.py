@@ -11,9 +11,9 @@ from typing import Any
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import explained_write, replacing, scratch_file
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
+from qpcells.core.threads import in_order, usable_cores
 from qpcells.inference.choosing import Request, choose_pixel_size, choose_type
 from qpcells.inference.looks import Read, Rendered, Translation
-from qpcells.inference.scanning import in_order, usable_cores
 from qpcells.projects import qpproj
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.builtin import BuiltinBackend

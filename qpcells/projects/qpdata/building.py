@@ -1,6 +1,7 @@
 """Make the nodes of new objects."""
 
 import json
+import threading
 import uuid
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -64,7 +65,7 @@ class ObjectBuilder:
     """Makes objects that share their classes, measurement names and constants."""
 
     def __init__(self, colours: Mapping[str, Colour]) -> None:
-        self._colours = colours
+        self._colours, self.lock = colours, threading.Lock()
         self._one = instance(classes.INTEGER, value=1)
         self._locks = [instance(classes.BOOLEAN, value=value) for value in (False, True)]
         self._id_key = ObjectArray(classes.OBJECTS, [String.of(ID_KEY)])
@@ -123,19 +124,26 @@ class ObjectBuilder:
         )
 
     def pack(self, cells: Cells, file: BinaryIO) -> tuple[Records, np.ndarray]:
-        """Append unnamed cells with plain outlines to `file`. Return them and their rows."""
+        """Append unnamed cells with plain outlines to `file`, from any thread.
+
+        Returns them and their rows.
+        """
         index = cells.index
         columns = (index.kinds, cells.nuclei.corners > 0, *index.planes.T, index.class_index)
         rows = np.lexsort(columns)
         changes = np.flatnonzero(np.any([np.diff(column[rows]) for column in columns], axis=0))
-        start, kinds, lengths = file.seek(0, 2), [], []
+        parts, kinds, lengths = [], [], []
         for group in np.split(rows, changes + 1):
             alike = cells.take(group)
-            kind = self._template(alike)
+            with self.lock:
+                kind = self._template(alike)
             data, group_lengths = self._fill(self._templates[kind], alike)
-            file.write(data.data)
+            parts.append(data.data)
             kinds.append(np.full(len(group), kind, np.int16))
             lengths.append(group_lengths.astype(np.int32))
+        with self.lock:
+            start = file.seek(0, 2)
+            file.writelines(parts)
         length = np.concatenate(lengths)
         starts = start + offsets_of(length)[:-1]
         return Records(file, self._templates, np.concatenate(kinds), starts, length), rows

@@ -1,6 +1,6 @@
 """Detections, whether parsed or packed, as columns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from qpcells.core.cells import KINDS, CellIndex, Cells
 from qpcells.core.ids import ids_of, parse_ids
 from qpcells.core.outlines import Outlines
 from qpcells.core.ragged import gather, offsets_of
+from qpcells.core.threads import in_order
 from qpcells.projects.javastream.kernels import Bytes, Integers
 from qpcells.projects.javastream.nodes import DamagedStreamError, Instance, String, class_name
 from qpcells.projects.javastream.records import Records
@@ -61,13 +62,15 @@ def cells_of_objects(objects: Sequence[PathObject]) -> Cells:
     )
 
 
-def cells_of_records(records: Records) -> Iterator[Cells]:
+def cells_of_records(packs: Iterable[Records]) -> Iterator[Cells]:
     """Decode packed detections in batches, in their order."""
-    for part, data, starts in records.chunks():
-        groups = [np.flatnonzero(part.kinds == kind) for kind in np.unique(part.kinds)]
-        decoded = [_decode(part.templates[part.kinds[g[0]]], data, starts[g]) for g in groups]
-        cells = Cells.join(decoded)
-        yield cells if len(groups) == 1 else cells.take(np.argsort(np.concatenate(groups)))
+    return in_order(lambda chunk: _decode_chunk(*chunk), (c for p in packs for c in p.chunks()))
+
+
+def _decode_chunk(part: Records, data: Bytes, starts: Integers) -> Cells:
+    groups = [np.flatnonzero(part.kinds == kind) for kind in np.unique(part.kinds)]
+    cells = Cells.join([_decode(part.templates[part.kinds[g[0]]], data, starts[g]) for g in groups])
+    return cells if len(groups) == 1 else cells.take(np.argsort(np.concatenate(groups)))
 
 
 def _decode(template: Template, data: Bytes, starts: Integers) -> Cells:

@@ -215,8 +215,7 @@ class DataFile:
                     while batch := list(islice(items, _PARSED_BATCH)):
                         yield cells_of_objects(batch)
                 else:
-                    for records in items:
-                        yield from cells_of_records(records)
+                    yield from cells_of_records(items)
 
     def cells_at(self, wanted: "NDArray[np.bool_]", measurements: Sequence[str] = ()) -> "Cells":
         """Return the detections that a mask chooses, with only the measurements that are named."""
