@@ -24,7 +24,7 @@ from qpcells.projects.project import Project
 from qpcells.training.he_nuclei import CLASSES, MEANINGS, SOURCES
 
 
-def score(name: str, folder: Path, model: str, precision: str) -> str:
+def score(name: str, folder: Path, **options: str) -> str:
     images = sorted(
         (i for i in read_dataset(DATA / "he" / name) if i.split == TEST),
         key=lambda i: i.pixel_size_um,
@@ -32,7 +32,7 @@ def score(name: str, folder: Path, model: str, precision: str) -> str:
     for size, alike in groupby(images, lambda image: image.pixel_size_um):
         files = [DATA / "he" / name / TEST / f"{image.id}.jpg" for image in alike]
         qpcells.new(folder, files, type="he", pixel_size_um=size)
-    qpcells.infer(folder, model=model, precision=precision, backend="builtin")
+    qpcells.infer(folder, backend="builtin", **options)
     project, classes, regions = Project(folder), list(CLASSES), []
     used = {label for image in images for label in image.labels().names}
     groups = Groups.of(
@@ -84,10 +84,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="he-nuclei")
     parser.add_argument("--precision", default="auto")
-    options = parser.parse_args()
-    for name in SOURCES:
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dataset", nargs="+", default=list(SOURCES))
+    options = vars(parser.parse_args())
+    for name in options.pop("dataset"):
         with tempfile.TemporaryDirectory() as folder:
-            print(score(name, Path(folder), options.model, options.precision), flush=True)
+            print(score(name, Path(folder), **options), flush=True)
 
 
 if __name__ == "__main__":

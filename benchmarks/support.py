@@ -15,6 +15,7 @@ import tifffile
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 _TILE_PX = 256
+_CROWDED_NUCLEI = 600  # in 512 x 512 pixels
 
 
 class Cost(NamedTuple):
@@ -51,13 +52,19 @@ def qpcells(*arguments: object, env: dict[str, str] | None = None) -> Cost:
     return measured(sys.executable, "-m", "qpcells", *arguments, env=env)
 
 
+def _nuclei_in_corner(labels: Path) -> int:
+    return int((np.loadtxt(labels, delimiter=",", skiprows=1, usecols=(1, 2)) < 512).all(1).sum())
+
+
 def write_dense_slide(
-    path: Path, area_mm2: float, pixel_um: float = 0.5, codec: str = "jpeg"
+    path: Path, area_mm2: float, pixel_um: float = 0.5, codec: str = "jpeg", crowded: bool = False
 ) -> float:
     """Fill a pyramid with Lizard's test fields, edge to edge. Return its exact area."""
     zoom = round(0.5 / pixel_um)
     blocks = []
     for file in sorted((DATA / "he/lizard/test").glob("*.jpg")):
+        if crowded and _nuclei_in_corner(file.with_suffix(".csv")) < _CROWDED_NUCLEI:
+            continue
         rgb = cv2.imread(str(file), cv2.IMREAD_COLOR_RGB)[:512, :512]
         if rgb.shape[:2] == (512, 512):
             blocks.append(cv2.resize(rgb, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_CUBIC))
