@@ -12,12 +12,13 @@ import numpy as np
 
 import qpcells
 from benchmarks.support import DATA
-from qpcells.core.cells import Cells
+from qpcells.core.cells import CONFIDENCE, Cells
 from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.core.raster import paint_labels
 from qpcells.datasets.labelled import TEST
 from qpcells.datasets.opening import read_dataset
-from qpcells.evaluation.scoring import Groups, Objects, count_region
+from qpcells.evaluation.metrics import calibration_error
+from qpcells.evaluation.scoring import Groups, Objects, confirmed, count_region
 from qpcells.evaluation.summary import Region, summarise
 from qpcells.models.compact.layout import RAYS
 from qpcells.projects.project import Project
@@ -33,7 +34,7 @@ def score(name: str, folder: Path, **options: str) -> str:
         files = [DATA / "he" / name / TEST / f"{image.id}.jpg" for image in alike]
         qpcells.new(folder, files, type="he", pixel_size_um=size)
     qpcells.infer(folder, backend="builtin", **options)
-    project, classes, regions = Project(folder), list(CLASSES), []
+    project, classes, regions, judged = Project(folder), list(CLASSES), [], []
     used = {label for image in images for label in image.labels().names}
     groups = Groups.of(
         classes, {k: v for k, v in (MEANINGS | SOURCES[name].own_meanings).items() if k in used}
@@ -59,6 +60,8 @@ def score(name: str, folder: Path, **options: str) -> str:
             labels.is_known(cells.index.xy_px),
             painted,
         )
+        rows, right = confirmed(true, found, groups, SAME_NUCLEUS_UM)
+        judged.append((cells.measurement(CONFIDENCE)[rows], right))
         regions.append(
             Region(
                 image.id, image.patient, {}, 1, count_region(true, found, groups, SAME_NUCLEUS_UM)
@@ -77,6 +80,7 @@ def score(name: str, folder: Path, **options: str) -> str:
             f"{c.rpartition(': ')[2]} {f['f1']:.3f}" for c, f in each if f["labels"]
         )
         line += f", mean class F1 {figures['mean_class_f1']:.4f} ({by_class})"
+        line += f", ECE {calibration_error(*map(np.concatenate, zip(*judged, strict=True))):.4f}"
     return line
 
 

@@ -1,5 +1,6 @@
 """The command line. The commands themselves are in `qpcells.commands`."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -39,4 +40,9 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="qpcells")
+    # Searching PyTorch's many objects for garbage, on import and on exit, costs over a second.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="qpcells")
+    finally:
+        gc.freeze()

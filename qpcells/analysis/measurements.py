@@ -25,12 +25,12 @@ Floats = NDArray[np.float64]
 
 def measure_shapes(outlines: Outlines, pixel_size: PixelSize) -> dict[str, NDArray[np.float32]]:
     """Give NaN to what has no area. Diameters are of the enclosing circle and strip."""
-    values = _shapes(outlines.vertices * np.array(pixel_size), outlines.offsets)
+    values = _shapes(outlines.vertices, outlines.offsets, *map(float, pixel_size))
     for row, shape in outlines.irregular.items():
         if shape.area:
             shape = shapely.transform(shape, lambda xy: xy * pixel_size)
             hull = shapely.get_coordinates(shape.convex_hull)[:-1]
-            values[row] = _shapes(hull, np.array([0, len(hull)]))[0]
+            values[row] = _shapes(hull, np.array([0, len(hull)]), 1.0, 1.0)[0]
             # QuPath takes circularity from the outer ring, and has none for several parts.
             outer = shapely.Polygon(shape.exterior) if isinstance(shape, shapely.Polygon) else None
             circularity = 4 * np.pi * outer.area / outer.length**2 if outer else np.nan
@@ -77,12 +77,14 @@ def _density_sums(vertices: Floats, offsets: NDArray[np.int64], rgb: Rgb, tables
 
 
 @compiled
-def _shapes(vertices: Floats, offsets: NDArray[np.int64]) -> Floats:
+def _shapes(vertices: NDArray, offsets: NDArray[np.int64], across: float, down: float) -> Floats:
     values = np.full((len(offsets) - 1, 6), np.nan)
     for index in range(len(values)):
-        ring = vertices[offsets[index] : offsets[index + 1]]
+        ring = vertices[offsets[index] : offsets[index + 1]].astype(np.float64)
         if len(ring) < 3:
             continue
+        for i in range(len(ring)):
+            ring[i, 0], ring[i, 1] = ring[i, 0] * across, ring[i, 1] * down
         hull = _convex_hull(ring)
         area, length = _area_and_length(ring)
         values[index, 0], values[index, 1] = area, length
@@ -119,38 +121,38 @@ def _area_and_length(ring: Floats) -> tuple[float, float]:
 
 
 @compiled
-def _convex_hull(points: Floats) -> Floats:
-    """Wrap the points, which for a few dozen is quicker than sorting them."""
-    start = 0
-    for i in range(len(points)):
-        if (points[i, 0], points[i, 1]) < (points[start, 0], points[start, 1]):
-            start = i
-    hull = np.empty((len(points), 2))
-    here = start
-    for count in range(len(points)):
-        x, y = points[here, 0], points[here, 1]
-        hull[count, 0], hull[count, 1] = x, y
-        best = here
-        for i in range(len(points)):
-            turn = _turn(points, here, best, i)
-            if turn < -1e-9 or (
-                turn < 1e-9 and _distance2(points, i, x, y) > _distance2(points, best, x, y)
-            ):
-                best = i
-        here = best
-        if _distance2(points, start, points[here, 0], points[here, 1]) == 0:
-            return hull[: count + 1]
-    return hull
+def _convex_hull(ring: Floats) -> Floats:
+    """Return its corners anticlockwise, by Andrew's monotone chain."""
+    count = len(ring)
+    points = np.empty((3 * count, 2))  # the sorted ring, then the hull
+    # A ring is nearly two sorted runs, so inserting is quicker than a general sort.
+    for i in range(count):
+        x, y, at = ring[i, 0], ring[i, 1], i
+        while at and (points[at - 1, 0] > x or (points[at - 1, 0] == x and points[at - 1, 1] > y)):
+            points[at, 0], points[at, 1] = points[at - 1, 0], points[at - 1, 1]
+            at -= 1
+        points[at, 0], points[at, 1] = x, y
+    end = floor = count
+    for step in range(2 * count - 1):
+        i = min(step, 2 * count - 2 - step)
+        floor = end - 1 if step == count else floor
+        while end - floor >= 2 and _turn(points, end - 2, end - 1, i) < 1e-9:
+            end -= 1
+        points[end, 0], points[end, 1] = points[i, 0], points[i, 1]
+        end += 1
+    return points[count : end - 1]
 
 
 @compiled
 def _least_width(hull: Floats) -> float:
-    least = np.inf
+    """The corner that is furthest from an edge goes round with the edges."""
+    least, far = np.inf, -len(hull)
     for i in range(len(hull)):
-        widest = 0.0
-        for j in range(len(hull)):
-            widest = max(widest, abs(_turn(hull, i - 1, i, j)))
-        least = min(least, widest / np.sqrt(_distance2(hull, i, hull[i - 1, 0], hull[i - 1, 1])))
+        far = max(far, i - len(hull))
+        while far < i - 1 and _turn(hull, i - 1, i, far + 1) >= _turn(hull, i - 1, i, far):
+            far += 1
+        edge = np.sqrt(_distance2(hull, i, hull[i - 1, 0], hull[i - 1, 1]))
+        least = min(least, _turn(hull, i - 1, i, far) / edge)
     return least
 
 

@@ -35,6 +35,16 @@ def panoptic_quality(labels: NDArray[np.integer], predictions: NDArray[np.intege
     return f1_score(match.quality.sum(), match.labels, match.predictions)
 
 
+def calibration_error(confidence: NDArray[np.floating], right: NDArray[np.bool_]) -> float:
+    """Return the mean gap between confidence and the share that is right, over 15 equal bins.
+
+    >>> calibration_error(np.array([0.75, 0.75, 1, 1]), np.array([True, False, True, True]))
+    0.125
+    """
+    bins = np.minimum(confidence * 15, 14).astype(int)
+    return ratio(np.abs(np.bincount(bins, confidence - right)).sum(), len(right))
+
+
 def confusion(
     match: Match, true: NDArray[np.integer], predicted: NDArray[np.integer], shape: tuple[int, int]
 ) -> NDArray[np.int64]:

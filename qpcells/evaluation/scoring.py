@@ -126,6 +126,20 @@ def judged(
     return matrix
 
 
+def confirmed(
+    labels: Objects, predictions: Objects, groups: Groups, radius_um: float
+) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    """Return the predictions whose class a label can confirm or deny, and which of them are right.
+
+    A coarse label such as `inflammatory` cannot confirm a lymphocyte, so it judges none.
+    """
+    match = one_to_one(near_pairs(labels.xy_um, predictions.xy_um, radius_um))
+    true = labels.classes[match.label_index]
+    group = groups.of_class[predictions.classes[match.prediction_index]]
+    clear = (true != UNKNOWN) & (np.bincount(groups.of_class)[group] == 1)
+    return match.prediction_index[clear], (true == group)[clear]
+
+
 def count_region(
     labels: Objects,
     predictions: Objects,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from qpcells.analysis.measurements import measure_shapes, measure_stains
 from qpcells.core.cells import CONFIDENCE, DETECTION_SCORE, CellIndex, Cells
+from qpcells.core.compiled import compiled
 from qpcells.core.images import PixelSize
 from qpcells.core.outlines import Outlines
 from qpcells.core.stains import Stains
@@ -18,6 +19,17 @@ from qpcells.slides.slide import Scale
 
 if TYPE_CHECKING:
     from qpcells.inference.detector import Detector
+
+
+@compiled
+def _placed(rings: NDArray, origins: NDArray, across: float, down: float) -> NDArray[np.float64]:
+    """Shift each ring, then scale it. NumPy is slow at this, since the last axis is so short."""
+    placed = np.empty(rings.shape)
+    for ring in range(len(rings)):
+        for corner in range(rings.shape[1]):
+            placed[ring, corner, 0] = (rings[ring, corner, 0] + origins[ring, 0]) * across
+            placed[ring, corner, 1] = (rings[ring, corner, 1] + origins[ring, 1]) * down
+    return placed
 
 
 @dataclass(frozen=True)
@@ -43,12 +55,12 @@ class Scanner:
         where = self.scale, tile.plane, tile.left - margin, tile.top - margin, *size
         rgb = self.read(*where)
         nuclei = self.detector.detect(rgb, (tile.left, tile.top))
-        rings = (nuclei.outline_px + (nuclei.cell_px + corner)[:, None]) * self.scale.step_px
-        outlines = Outlines.of_rings(rings.round(2))
+        rings = _placed(nuclei.outline_px, nuclei.cell_px + corner, *self.scale.step_px)
+        outlines = Outlines.of_rings(rings.round(2, out=rings))
         classes = nuclei.class_probabilities.argmax(axis=1)
         measurements: dict[str, NDArray[np.floating]] = {}
         if self.stains:
-            in_tile = (nuclei.outline_px + (nuclei.cell_px + margin)[:, None]).reshape(-1, 2)
+            in_tile = _placed(nuclei.outline_px, nuclei.cell_px + margin, 1.0, 1.0).reshape(-1, 2)
             if self.detector.draws_outlines:
                 measurements |= measure_shapes(outlines, self.pixel_size)
             rgb = self.original(*where) if self.original else rgb

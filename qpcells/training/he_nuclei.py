@@ -102,7 +102,7 @@ def rendered_rows(names: Iterable[str], look: str) -> list[dict[str, Any]]:
 def main(
     data: Annotated[Path, typer.Argument(help="The folder that holds the H&E datasets.")],
     large: Annotated[bool, typer.Option(help="Train the teacher, he-nuclei-large.")] = False,
-    out: Path = SHIPPED_FOLDER,
+    out: Path | None = None,
     work: Path = Path("checkpoints"),
     steps: int = 25_000,
     device: str = "auto",
@@ -124,10 +124,10 @@ def main(
         Schedule(64, weight_decay=0.05) if large else Schedule(96, weight_decay=0.02),
         teacher and Teacher(teacher, size, run.device),
     )
+    run.calibrate()
     run.ship(
-        out / f"{name}{MODEL_SUFFIX}",
+        out or SHIPPED_FOLDER / f"{name}{MODEL_SUFFIX}",
         shipping.data_rows(SOURCES, training, validation),
-        calibrate=True,
         classes=CLASSES,
         tissue="human colon above all, also breast and other organs; immune subtypes in colon only",
     )

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import torch
@@ -16,20 +15,22 @@ from torch import Tensor
 from qpcells.core.files import scratch_file
 from qpcells.datasets.folder import read_folder
 from qpcells.datasets.labelled import TRAIN, LabelledImage
+from qpcells.evaluation.metrics import calibration_error, mean_defined
 from qpcells.models.compact.layout import CLASS_LOGITS, LOG_RAYS, USUAL_PIXEL_UM
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import choose_device
 from qpcells.models.store import Model, ModelCard, save_model
 from qpcells.training.compact_task import CompactTask, Teacher
 from qpcells.training.fields import Field, FieldStore
-from qpcells.training.loop import Budget, History, Validation, fit
+from qpcells.training.loop import Budget, History, fit
 from qpcells.training.optimiser import Schedule
 from qpcells.training.sampling import Sampler, Style
 from qpcells.training.splits import first_patients
 from qpcells.training.validation import Validator
 
 NON_COMMERCIAL = "non-commercial research only (CC BY-NC-SA 4.0), as its training data demands"
-_OUTLINE_SCALES = tuple(percent / 100 for percent in range(98, 109))
+_OUTLINE_SCALES = tuple(percent / 100 for percent in range(96, 109))
+_SHARPNESSES = tuple(percent / 100 for percent in range(40, 155, 5))
 
 Images = dict[str, list[LabelledImage]]
 
@@ -119,6 +120,7 @@ class Training:
         self.name, self.network, self.validator, self.style = name, network, validator, style
         self.work, self.device = work, choose_device(device)
         self._stages: list[dict[str, Any]] = []
+        self._calibration: dict[str, float] = {}
         self._weights: list[dict[str, Tensor]] = []
 
     def stage(
@@ -148,30 +150,39 @@ class Training:
         stacks = {k: torch.stack([w[k] for w in self._weights]) for k in self._weights[0]}
         self.network.load_state_dict({k: stack.float().mean(dim=0) for k, stack in stacks.items()})
 
-    def _calibrated(self) -> tuple[CompactNetwork, float, Validation]:
-        """Scale all outlines for the best validation PQ: as trained, they are a little small."""
-        trials = []
-        for scale in _OUTLINE_SCALES:
-            scaled = copy.deepcopy(self.network)
-            assert scaled.head.bias is not None
-            scaled.head.bias.data[LOG_RAYS] += math.log(scale)
-            trials.append((scaled, scale, self.validator(scaled, self.device)))
-        return max(trials, key=lambda t: mean(f["PQ"] for f in t[2].figures.values() if "PQ" in f))
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """On validation, scale outlines for the best PQ, and class logits for true confidence."""
+        validator, head = self.validator, self.network.head
+        threshold = validator(self.network, self.device).thresholds["detection"]
+        found = validator.find(self.network, self.device, threshold)
+        judged = [validator.judged_classes(*dataset) for dataset in found.items()]
+
+        def quality(scale: float) -> float:
+            return mean_defined(
+                [validator.panoptic_quality(*d, scale=scale) for d in found.items()]
+            )
+
+        def error(sharpness: float) -> float:
+            raised = ((p.astype(float) ** sharpness, right) for p, right in judged)
+            return mean_defined([calibration_error(p.max(1) / p.sum(1), r) for p, r in raised])
+
+        scale, sharpness = max(_OUTLINE_SCALES, key=quality), min(_SHARPNESSES, key=error)
+        assert head.bias is not None
+        head.bias[LOG_RAYS] += math.log(scale)
+        head.weight[CLASS_LOGITS] *= sharpness
+        head.bias[CLASS_LOGITS] *= sharpness
+        self._calibration = {"outline_scale": scale, "class_sharpness": sharpness}
 
     def ship(
         self,
         out: Path,
         data: list[dict[str, Any]],
         start: Model | None = None,
-        calibrate: bool = False,
         **about: Any,
     ) -> None:
         """Write the model. `about` holds the parts of its card that training does not give."""
-        network, scale, scores = (
-            self._calibrated()
-            if calibrate
-            else (self.network, 1.0, self.validator(self.network, self.device))
-        )
+        network, scores = self.network, self.validator(self.network, self.device)
         card = ModelCard(
             name=self.name,
             recipe="compact",
@@ -183,7 +194,7 @@ class Training:
             training_data=data + (start.card.inherited_data() if start else []),
             training={
                 "started_from": start.card.name if start else "scratch",
-                "outline_scale": scale,
+                **self._calibration,
                 **self.style._asdict(),
                 "stages": self._stages,
             },
@@ -192,4 +203,4 @@ class Training:
             **about,
         )
         save_model(out, card, network)
-        logging.info("Wrote %s, with outlines scaled by %s: %s", out, scale, scores)
+        logging.info("Wrote %s: %s %s", out, self._calibration, scores)

@@ -1,7 +1,7 @@
 """Score a network that finds cells on whole fields, and choose its detection threshold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from qpcells.evaluation.metrics import (
     mean_defined,
     panoptic_quality,
 )
-from qpcells.evaluation.scoring import Groups, Objects, count_region
+from qpcells.evaluation.scoring import Groups, Objects, confirmed, count_region
 from qpcells.evaluation.summary import headline
 from qpcells.models.devices import Device
 from qpcells.models.finding import Finder, Nuclei, find_nuclei
@@ -84,11 +84,7 @@ class Validator:
 
         `renamed` turns the classes of another network into ours.
         """
-        folded = device.place(network.folded())
-        found = {
-            name: [find_nuclei(folded, case.rgb, min(thresholds), device) for case in cases]
-            for name, cases in self._cases.items()
-        }
+        found = self.find(network, device, min(thresholds))
 
         def matrix(name: str, threshold: float) -> NDArray[np.int64]:
             pairs = zip(self._cases[name], found[name], strict=True)
@@ -118,10 +114,54 @@ class Validator:
             float(np.nan_to_num(mean_defined(scores[best]))), {"detection": best}, figures
         )
 
+    def find(self, network: Finder, device: Device, threshold: float) -> dict[str, list[Nuclei]]:
+        folded = device.place(network.folded())
+        return {
+            name: [find_nuclei(folded, case.rgb, threshold, device) for case in cases]
+            for name, cases in self._cases.items()
+        }
+
+    def panoptic_quality(
+        self, name: str, found: Sequence[Nuclei], threshold: float = 0, scale: float = 1
+    ) -> float:
+        """Return a dataset's mean over its fully outlined fields, with outlines scaled."""
+        qualities = []
+        for case, nuclei in zip(self._cases[name], found, strict=False):
+            if (true := case.labels.instances) is not None and case.labels.known is None:
+                rings = nuclei.outline_px[nuclei.score >= threshold]
+                rings = rings + (scale - 1) * (rings - rings.mean(axis=1, keepdims=True))
+                painted = paint_labels(
+                    rings * self._pixel_size_um / case.pixel_size_um, *true.shape
+                )
+                qualities.append(panoptic_quality(true, painted))
+        return mean_defined(qualities)
+
+    def judged_classes(self, name: str, found: Sequence[Nuclei]) -> tuple[NDArray, NDArray]:
+        """Return the probabilities of the nuclei that labels can judge, and which are right."""
+        parts = []
+        for case, nuclei in zip(self._cases[name], found, strict=True):
+            sides = self._objects(name, case, nuclei)
+            rows, right = confirmed(*sides, self._groups[name], self._radius_um)
+            parts.append((nuclei.class_probabilities[rows], right))
+        probabilities, right = map(np.concatenate, zip(*parts, strict=True))
+        return probabilities, right
+
     def _headline(self, name: str, matrix: NDArray[np.int64]) -> list[float]:
         """With one class there is nothing to tell apart, so only detection is scored."""
         detection, classes = headline(matrix, groups := self._groups[name])
         return [detection, classes if len(groups.classes) > 1 else np.nan]
+
+    def _objects(self, name: str, case: _Case, nuclei: Nuclei) -> tuple[Objects, Objects]:
+        labels, size = case.labels, case.pixel_size_um
+        xy_um = nuclei.outline_px.mean(axis=1) * self._pixel_size_um
+        named, classes = (
+            self._groups[name].labelled(labels.names),
+            nuclei.class_probabilities.argmax(axis=1),
+        )
+        return (
+            Objects(labels.xy_px * size, named, labels.is_known(labels.xy_px)),
+            Objects(xy_um, classes, labels.is_known(xy_um / size), scores=nuclei.score),
+        )
 
     def _count(
         self,
@@ -131,48 +171,25 @@ class Validator:
         threshold: float,
         renamed: NDArray[np.intp] | None,
     ) -> NDArray[np.int64]:
-        groups, labels = self._groups[name], case.labels
-        xy_um, classes = (
-            nuclei.outline_px.mean(axis=1) * self._pixel_size_um,
-            nuclei.class_probabilities.argmax(axis=1),
-        )
-        true = Objects(
-            labels.xy_px * case.pixel_size_um,
-            groups.labelled(labels.names),
-            labels.is_known(labels.xy_px),
-        )
-        known = labels.is_known(xy_um / case.pixel_size_um)
-        if labels.count is not None:
-            inside = (xy_um >= 0) & (xy_um < np.array(case.rgb.shape[1::-1]) * self._pixel_size_um)
-            found = np.count_nonzero(known & inside.all(axis=1) & (nuclei.score >= threshold))
-            return _best_case(labels.count, int(found), groups)
-        predicted = Objects(
-            xy_um, classes if renamed is None else renamed[classes], known, scores=nuclei.score
-        )
-        return count_region(true, predicted, groups, self._radius_um, threshold).by_distance
+        groups, (true, found) = self._groups[name], self._objects(name, case, nuclei)
+        if case.labels.count is not None:
+            size_um = np.array(case.rgb.shape[1::-1]) * self._pixel_size_um
+            inside = ((found.xy_um >= 0) & (found.xy_um < size_um)).all(axis=1)
+            count = np.count_nonzero(found.counted & inside & found.above(threshold))
+            return _best_case(case.labels.count, int(count), groups)
+        if renamed is not None:
+            found = replace(found, classes=renamed[found.classes])
+        return count_region(true, found, groups, self._radius_um, threshold).by_distance
 
     def _figures(
         self, name: str, matrix: NDArray[np.int64], found: Sequence[Nuclei], threshold: float
     ) -> dict[str, float]:
         groups, (detection, mean) = self._groups[name], self._headline(name, matrix)
-        qualities = []
-        for case, nuclei in zip(self._cases[name], found, strict=False):
-            if case.labels.instances is not None and case.labels.known is None:
-                rings = (
-                    nuclei.outline_px[nuclei.score >= threshold]
-                    * self._pixel_size_um
-                    / case.pixel_size_um
-                )
-                qualities.append(
-                    panoptic_quality(
-                        case.labels.instances, paint_labels(rings, *case.labels.instances.shape)
-                    )
-                )
         figures = {
             "nuclei": detection_counts(matrix)[1],
             "detection F1": detection,
             "mean class F1": mean,
-            "PQ": mean_defined(qualities),
+            "PQ": self.panoptic_quality(name, found, threshold),
         }
         scored = zip(
             groups.names, class_f1(groups.merged(matrix)), matrix.sum(axis=1), strict=False

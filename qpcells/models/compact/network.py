@@ -46,7 +46,7 @@ class Unit(nn.Module):
         assert isinstance(self.norm, nn.BatchNorm2d)
         self.conv = fuse_conv_bn_eval(self.conv, self.norm)
         if self.residual:
-            self.conv.weight[:, :, 1, 1] += torch.eye(self.conv.out_channels)
+            self.conv.weight[:, :, 1, 1] += torch.eye(self.conv.out_channels).to(self.conv.weight)
         self.norm, self.residual = nn.Identity(), False
 
 
