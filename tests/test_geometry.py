@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from qpcells.analysis.measurements import measure_shapes, measure_stains
+from qpcells.core.cells import CellIndex
 from qpcells.core.ids import find_ids, format_ids, id_strings, ids_of, new_ids, parse_ids
 from qpcells.core.images import PixelSize
-from qpcells.core.objects import Plane
+from qpcells.core.objects import Annotation, Plane
 from qpcells.core.outlines import Outlines
 from qpcells.core.raster import paint_labels
+from qpcells.core.regions import Locator
 from qpcells.core.stains import H_DAB
 from qpcells.inference.tiling import cover
 from qpcells.models.compact.layout import RAY_DIRECTIONS, RAYS
@@ -103,3 +105,17 @@ def test_ids_go_to_text_and_back(values):
         -1,
     ]
     assert uuid.UUID(id_strings(new_ids(1))[0]).version == 4
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_cells_are_located_as_shapely_locates_each(seed):
+    rng = np.random.default_rng(seed)
+    blobs = shapely.buffer(shapely.points(rng.uniform(0, 630, (40, 2))), rng.uniform(1, 120, 40))
+    shape = shapely.union_all([*blobs[:30], shapely.box(0, 0, 630, 10)]).difference(
+        shapely.union_all(blobs[30:])
+    )
+    xy = np.vstack([rng.uniform(-100, 730, (150_000, 2)).round(), shapely.get_coordinates(shape)])
+    rows = Locator(CellIndex.new(xy, np.zeros(len(xy), int), [""], Plane())).inside(
+        Annotation(shape)
+    )
+    assert np.array_equal(np.sort(rows), np.flatnonzero(shapely.intersects_xy(shape, *xy.T)))

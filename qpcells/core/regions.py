@@ -20,6 +20,7 @@ UNCERTAIN_FIELD, RANDOM_FIELD = "Review: Uncertain", "Review: Random"
 HOTSPOT, TUMOUR_CENTRE, INVASIVE_MARGIN = "qpcells: Hotspot", "qpcells: Centre", "qpcells: Margin"
 REVIEWED_MEASUREMENT, FIELD_SIZE = "qpcells: Reviewed", "qpcells: Field size µm"
 LARGEST_CELL_UM = 30
+_SQUARES = 64
 USUAL_PIXEL = PixelSize(0.5, 0.5)
 """For an uncalibrated image, where it only decides what counts as small or near."""
 
@@ -71,6 +72,24 @@ def has_class(annotation: Annotation, wanted: str) -> bool:
     return names[: len(start)] == start if start else not names
 
 
+def _touching(shape: BaseGeometry, x: NDArray, y: NDArray) -> NDArray[np.bool_]:
+    """Of many points within its bounds, only those in squares on its outline are tested singly."""
+    shapely.prepare(shape)
+    if len(x) < 20 * _SQUARES**2:
+        return shapely.intersects_xy(shape, x, y)
+    left, top, right, bottom = shape.bounds
+    side = max(right - left, bottom - top) / (_SQUARES - 1)
+    rows, columns = np.divmod(np.arange(_SQUARES**2), _SQUARES)
+    xs, ys, slack = left + columns * side, top + rows * side, side / 100
+    squares = shapely.box(xs - slack, ys - slack, xs + side + slack, ys + side + slack)
+    whole = shapely.contains(shape, squares)
+    square = ((y - top) / side).astype(np.int32) * _SQUARES + ((x - left) / side).astype(np.int32)
+    inside = whole.take(square)
+    unsure = np.flatnonzero((shapely.intersects(shape, squares) & ~whole).take(square))
+    inside[unsure] = shapely.intersects_xy(shape, x[unsure], y[unsure])
+    return inside
+
+
 class Locator:
     """Finds the cells in annotations by their centroids, as QuPath counts them."""
 
@@ -100,8 +119,7 @@ class Locator:
         near = band.start + np.flatnonzero(
             (y >= top) & (y <= bottom) & (z == plane.z) & (t == plane.t)
         )
-        shapely.prepare(shape)
-        return self._by_x[near[shapely.intersects_xy(shape, self._x[near], self._y[near])]]
+        return self._by_x[near[_touching(shape, self._x[near], self._y[near])]]
 
     def in_any(self, annotations: Iterable[Annotation]) -> NDArray[np.bool_]:
         mask = np.zeros(len(self._cells), bool)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
 
 FORMAT_VERSION = 2
+_BATCH_CELLS = 20_000
 
 
 def pack(cells: Cells) -> bytes:
@@ -123,11 +125,19 @@ class Found:
     def index(self) -> CellIndex:
         return self._joined[0]
 
-    def __len__(self) -> int:
-        return len(self._names)
+    def batches(self) -> list[range]:
+        """Group the blocks, since few large steps hold the GIL far less than many small ones."""
+        starts = np.array(self._joined[1][:-1])
+        firsts = np.unique(starts // _BATCH_CELLS, return_index=True)[1].tolist()
+        return list(starmap(range, pairwise([*firsts, len(self._names)])))
 
-    def block(self, number: int) -> tuple[Cells, NDArray[np.intp]]:
-        """Return one block's cells, and their rows in `index`."""
+    def load(self, batch: range) -> tuple[Cells, NDArray[np.intp]]:
+        """Return a batch's cells, and their rows in `index`."""
         index, edges = self._joined
-        rows = np.arange(edges[number], edges[number + 1])
-        return self._blocks.cells(self._names[number], index.take(rows)), rows
+        rows = [np.arange(edges[at], edges[at + 1]) for at in batch]
+        parts = [
+            self._blocks.cells(self._names[at], index.take(own))
+            for at, own in zip(batch, rows, strict=True)
+            if len(own)
+        ]
+        return Cells.join(parts), np.concatenate(rows)

@@ -82,11 +82,11 @@ def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bo
     new = inside & ~frozen & ~same_nuclei(found, settled, size)
     parents, written = locator.innermost(holders), found.take(new)
 
-    def batch(number: int) -> tuple[Cells, np.ndarray]:
-        cells, rows = batches.block(number)
+    def load(batch: range) -> tuple[Cells, np.ndarray]:
+        cells, rows = batches.load(batch)
         return cells if new[rows].all() else cells.take(new[rows]), parents[rows[new[rows]]]
 
-    edit.add_batches(batch, len(batches))
+    edit.add_batches(load, batches.batches())
 
     remembered = deleted.copy()
     remembered[status.rows[status.ours & ~edit.removed_cells]] = True

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import shapely
@@ -11,6 +12,7 @@ from qpcells.core.cells import CellIndex
 from qpcells.core.ids import find_ids
 from qpcells.core.objects import ROOT, Annotation, with_scores
 from qpcells.core.stains import Stains
+from qpcells.core.threads import in_order
 from qpcells.projects.edit import Edit
 from qpcells.projects.qpdata.document import IMAGE_TYPES, DataFile
 
@@ -36,12 +38,14 @@ def _tree(annotations: list[Annotation], removed: set[int]) -> Counter[Hashable]
     return tree
 
 
-def _checksum(index: CellIndex, class_names: tuple[str, ...]) -> tuple[int, int]:
+def _checksum(index: CellIndex, class_names: tuple[str, ...], ids: bool) -> tuple[int, int]:
     """Sum a hash of each cell's place, plane, kind and class, so that order does not count."""
     mixed = np.zeros(len(index), np.uint64)
     place = np.nan_to_num(index.xy_px).astype(np.float32).view(np.uint32)
-    for column in (*place.T, *index.planes.T, index.kinds, index.classes_among(class_names)):
-        mixed = (mixed + column.astype(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+    columns = [*place.T, *index.planes.T, index.kinds, index.classes_among(class_names)]
+    for column in columns + list(index.ids.T) * ids:
+        np.add(mixed, column, out=mixed, dtype=np.uint64, casting="unsafe")
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
         mixed ^= mixed >> np.uint64(29)
     return len(index), int(mixed.sum())
 
@@ -80,10 +84,11 @@ class Expectation:
         ids = {annotation.id for annotation in written.annotations}
         if _tree(written.annotations, set()) != self.annotations or not self.annotation_ids <= ids:
             return "annotations"
-        names, known = self.cells.class_names, self.cells.ids[self.cells.ids.any(axis=1)]
-        if _checksum(written.index, names) != _checksum(self.cells, names):
+        known = np.bitwise_or(*self.cells.ids.T) > 0
+        checksum = partial(_checksum, class_names=self.cells.class_names, ids=bool(known.all()))
+        if len(set(in_order(checksum, (written.index, self.cells)))) > 1:
             return "cells"
-        if (find_ids(known, written.index.ids) < 0).any():
+        if not known.all() and (find_ids(self.cells.ids[known], written.index.ids) < 0).any():
             return "cell IDs"
         if written.type_constant != self.type_constant:
             return "image type"

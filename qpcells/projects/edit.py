@@ -2,7 +2,7 @@
 
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -90,10 +90,10 @@ class Edit:
         self._add_packed(*self._packed(cells, parents))
 
     def add_batches(
-        self, batch: Callable[[int], tuple[Cells, NDArray[np.integer]]], count: int
+        self, load: Callable[[Any], tuple[Cells, NDArray[np.integer]]], batches: Iterable
     ) -> None:
-        """Do as `add_cells` with each numbered batch, loading and packing several at once."""
-        for packed in in_order(lambda number: self._packed(*batch(number)), range(count)):
+        """Do as `add_cells` with each batch, loading and packing several at once."""
+        for packed in in_order(lambda batch: self._packed(*load(batch)), batches):
             self._add_packed(*packed)
 
     def _packed(

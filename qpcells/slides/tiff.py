@@ -6,6 +6,7 @@ going around tiffslide's zarr layer halves the cost.
 
 import logging
 import math
+import os
 import threading
 import warnings
 from contextlib import suppress
@@ -157,11 +158,15 @@ class TiffReader(Reader):
         return self._decode(self._pages[level][index], sample, column, row, blank)
 
     def _read(self, page: Any, offset: int, count: int) -> bytes:
+        file = page.parent.filehandle
         with self._lock:
-            file = page.parent.filehandle
             file.open()  # the other files of a multi-file OME-TIFF are kept closed
-            file.seek(offset)
-            data: bytes = file.read(count)
+        if hasattr(os, "pread"):  # many threads would queue for the file's one position
+            data: bytes = os.pread(file.fileno(), count, offset)
+        else:
+            with self._lock:
+                file.seek(offset)
+                data = file.read(count)
         if len(data) < count:
             raise ValueError("it is cut short")
         return data
