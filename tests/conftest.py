@@ -1,12 +1,14 @@
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 import qpcells
 from qpcells.slides.synthetic import render_section, write_pyramid
+from qpcells.training import cyclegan_task, recipes
+from qpcells.training.loop import Budget
 from tests.support import Study
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -48,7 +50,7 @@ def browser():
         )
     ):
         pytest.skip("needs Chromium on the path")
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         launched = playwright.chromium.launch(
             executable_path=path,
             args=[
@@ -58,3 +60,33 @@ def browser():
         )
         yield launched
         launched.close()
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Shrink every training, and give a function that sets its length."""
+
+    def limit(count):
+        def prepare(*arguments):
+            return replace(recipes.prepare(*arguments), most_steps=count, validations=1)
+
+        monkeypatch.setattr("qpcells.workflows.train.prepare", prepare)
+        monkeypatch.setattr(
+            "qpcells.workflows.train_translation.Budget", lambda *_: Budget(count, validations=2)
+        )
+
+    monkeypatch.setattr(recipes, "PAPER_BATCH", 16)
+    monkeypatch.setitem(recipes.INPUT_PX, "fast", 152)
+    monkeypatch.setitem(
+        cyclegan_task.SETTINGS,
+        "fast",
+        replace(
+            cyclegan_task.SETTINGS["fast"],
+            width=8,
+            blocks=1,
+            crop_px=48,
+            rate=4e-3,
+            anchored_share=0.95,
+        ),
+    )
+    return limit

@@ -32,7 +32,6 @@ from qpcells.slides.slide import Scale
 from qpcells.stains import macenko
 from qpcells.stains.blending import Blend, tile_weights
 from qpcells.training import cyclegan_task, recipes
-from qpcells.training.loop import Budget
 from tests.multiplex import render_multiplex, write_multiplex
 from tests.support import Study, checksums, discs, ellipses, needs_qupath, write_dataset
 from tests.test_cli import run
@@ -52,34 +51,6 @@ def gated(tmp_path):
     study.infer()
     qpcells.gate(study.path, backend="builtin")
     return study
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    def limit(count):
-        def prepare(*arguments):
-            return replace(recipes.prepare(*arguments), most_steps=count, validations=1)
-
-        monkeypatch.setattr("qpcells.workflows.train.prepare", prepare)
-        monkeypatch.setattr(
-            "qpcells.workflows.train_translation.Budget", lambda *_: Budget(count, validations=2)
-        )
-
-    monkeypatch.setattr(recipes, "PAPER_BATCH", 16)
-    monkeypatch.setitem(recipes.INPUT_PX, "fast", 152)
-    monkeypatch.setitem(
-        cyclegan_task.SETTINGS,
-        "fast",
-        replace(
-            cyclegan_task.SETTINGS["fast"],
-            width=8,
-            blocks=1,
-            crop_px=48,
-            rate=4e-3,
-            anchored_share=0.95,
-        ),
-    )
-    return limit
 
 
 def test_stain_keeps_nuclei_cells_classes_and_metadata(gated, tmp_path):

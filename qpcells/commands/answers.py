@@ -80,7 +80,7 @@ def study_serve(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="By default only this computer can reach it.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(metavar="N")] = 8642,
+    port: Annotated[int, typer.Option(metavar="N", help="The port to listen on.")] = 8642,
 ) -> None:
     """Serve the readers' page, and print each reader's link."""
     run(

@@ -61,7 +61,7 @@ def gate(
 
 @app.command()
 def setup(
-    tool: Annotated[str, typer.Argument(metavar="mesmer")],
+    tool: Annotated[str, typer.Argument(metavar="mesmer", help="The only tool so far.")],
     python: Annotated[
         str | None, typer.Option(metavar="PATH", help="A Python 3.10, if none is on the path.")
     ] = None,

@@ -72,8 +72,11 @@ class CompactTask:
         rgb, *targets = batch
         with torch.autocast(rgb.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             output = network(normalise(rgb, dtype))
+        return self.compared(output, rgb, Targets(*targets))
+
+    def compared(self, output: Tensor, rgb: Tensor, targets: Targets) -> dict[str, Tensor]:
         self._class_weights = self._class_weights.to(rgb.device)
-        losses = compact_losses(output, Targets(*targets), self._class_weights)
+        losses = compact_losses(output, targets, self._class_weights)
         return losses | taught_losses(output, self.teacher.output(rgb)) if self.teacher else losses
 
     def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:

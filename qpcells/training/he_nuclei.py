@@ -20,8 +20,8 @@ from qpcells.training.sampling import Style
 from qpcells.training.shipping import Images, Source
 from qpcells.training.validation import Validator
 
-VALIDATION_SHARE = 0.07
-_LARGE: dict[str, Any] = {"widths": (32, 96, 192, 320), "depth": 5}
+LARGE, VALIDATION_SHARE = "he-nuclei-large", 0.07
+_LARGE_SHAPE: dict[str, Any] = {"widths": (32, 96, 192, 320), "depth": 5}
 
 CLASSES = {
     "Epithelial": [230, 60, 40],
@@ -51,23 +51,31 @@ MEANINGS: Mapping[str, Sequence[str]] = {
 
 _NON_COMMERCIAL = "CC BY-NC-SA 4.0"
 SOURCES = {
-    "lizard": Source(0.33, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
-    "lizard-rare": Source(0.04, "Lizard, Graham et al. 2021", _NON_COMMERCIAL),
+    "lizard": Source(0.33, "Lizard, Graham et al. 2021", _NON_COMMERCIAL, habit=1),
+    "lizard-rare": Source(0.04, "Lizard, Graham et al. 2021", _NON_COMMERCIAL, habit=1),
     "consep": Source(0.19, "CoNSeP, Graham et al. 2019", "Apache-2.0", lean=0.8),
-    "monuseg": Source(0.19, "MoNuSeg, Kumar et al. 2017 and 2020", _NON_COMMERCIAL),
-    "pannuke-part": Source(0.09, "PanNuke, Gamper et al. 2020", _NON_COMMERCIAL, lean=0.2),
+    "monuseg": Source(0.19, "MoNuSeg, Kumar et al. 2017 and 2020", _NON_COMMERCIAL, habit=2),
+    "pannuke-part": Source(0.09, "PanNuke, Gamper et al. 2020", _NON_COMMERCIAL, lean=0.2, habit=3),
     "brca-m2c": Source(
         0.10,
         "BRCA-M2C, Abousamra et al. 2021",
         "BSD-3-Clause",
         {"lymphocyte": (LYMPHOCYTE, PLASMA)},  # it has no other immune class
         lean=-0.3,
+        habit=4,
     ),
     "crchisto": Source(
-        0.06, "CRCHistoPhenotypes, Sirinukunwattana et al. 2016", "research only", lean=-0.4
+        0.06,
+        "CRCHistoPhenotypes, Sirinukunwattana et al. 2016",
+        "research only",
+        lean=-0.4,
+        habit=5,
     ),
     "tnbc": Source(0, "TNBC, Naylor et al. 2019", "CC BY 4.0"),
 }
+_EXHAUSTIVE = ("consep", "monuseg")
+"""People outlined every nucleus in these, so they set the threshold."""
+_SECOND_SHARES = {"consep": 0.27, "lizard": 0.29, "monuseg": 0.16}
 
 
 def meanings(dataset: str) -> Mapping[str, Sequence[str]]:
@@ -82,7 +90,7 @@ def split_images(data: Path) -> tuple[Images, Images]:
 def _fields(training: Images, name: str, size_um: float = USUAL_PIXEL_UM) -> Iterator[Field]:
     for image in training[name]:
         field = load_field(image, size_um, list(CLASSES), meanings(name))
-        yield replace(field, lean=SOURCES[name].lean)
+        yield replace(field, lean=SOURCES[name].lean, habit=SOURCES[name].habit)
 
 
 def sections(data: Path, names: Iterable[str], repeats: int) -> dict[str, list[Field]]:
@@ -104,26 +112,43 @@ def main(
     large: Annotated[bool, typer.Option(help="Train the teacher, he-nuclei-large.")] = False,
     out: Path | None = None,
     work: Path = Path("checkpoints"),
-    steps: int = 25_000,
+    steps: int = 12_000,
     device: str = "auto",
 ) -> None:
     """Train from scratch, or go on from the checkpoint."""
     torch.manual_seed(0)
-    name, teacher = (
-        ("he-nuclei-large", None) if large else ("he-nuclei", open_model("he-nuclei-large"))
-    )
+    name = LARGE if large else "he-nuclei"
     style = Style(240, 0.5, zoom=1.5) if large else Style(160, 0.5)
     size = USUAL_PIXEL_UM / style.zoom
     training, validation = split_images(data)
-    validator = Validator({n: (i, meanings(n)) for n, i in validation.items()}, list(CLASSES), size)
-    network = CompactNetwork(len(CLASSES), **(_LARGE if large else {}))
-    run = shipping.Training(name, network, validator, style, work, device)
-    run.stage(
-        [(source.share, _fields(training, n, size)) for n, source in SOURCES.items()],
-        steps,
-        Schedule(64, weight_decay=0.05) if large else Schedule(96, weight_decay=0.02),
-        teacher and Teacher(teacher, size, run.device),
+    validator = Validator(
+        {n: (i, meanings(n)) for n, i in validation.items()},
+        list(CLASSES),
+        size,
+        deciding=_EXHAUSTIVE,
     )
+    network = CompactNetwork(len(CLASSES), **(_LARGE_SHAPE if large else {}))
+    run = shipping.Training(name, network, validator, style, work, device)
+
+    def shares(changed: Mapping[str, float]) -> list[tuple[float, Iterator[Field]]]:
+        return [(changed.get(n, s.share), _fields(training, n, size)) for n, s in SOURCES.items()]
+
+    if large:
+        run.stage(shares({}), steps, Schedule(64, weight_decay=0.05))
+    else:
+        teacher = Teacher(open_model(LARGE), size, run.device)
+        run.stage(shares({}), steps, Schedule(96, weight_decay=0.02), teacher)
+        run.style, habits = (
+            style._replace(gentle_share=0.3),
+            1 + max(s.habit for s in SOURCES.values()),
+        )
+        run.stage(
+            shares(_SECOND_SHARES),
+            round(0.6 * steps),
+            Schedule(128, 0.006, 0.02, 0.9),
+            teacher,
+            habits,
+        )
     run.calibrate()
     run.ship(
         out or SHIPPED_FOLDER / f"{name}{MODEL_SUFFIX}",

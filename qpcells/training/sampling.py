@@ -30,6 +30,7 @@ class Crop(NamedTuple):
     known: NDArray[np.float32]
     """On the network's output grid."""
     lean: float = 0
+    habit: int = 0
 
 
 class Style(NamedTuple):
@@ -72,15 +73,15 @@ class Sampler:
         """Return (crops, H, W, 3) bytes and their targets."""
         rng = np.random.default_rng(key)
         drawn = (self.crop(rng) for _ in range(crops))
-        rgb, xy, rays, allowed, known, lean = map(list, zip(*drawn, strict=True))
+        rgb, xy, rays, allowed, known, lean, habit = map(list, zip(*drawn, strict=True))
         return torch.from_numpy(np.stack(rgb)), make_targets(
-            xy, rays, allowed, np.stack(known), np.array(lean), TYPICAL_RADIUS_PX * self.style.zoom
+            xy, rays, allowed, np.stack(known), lean, habit, TYPICAL_RADIUS_PX * self.style.zoom
         )
 
     def crop(self, rng: Generator) -> Crop:
         field, centre = self._place(rng)
         crop_px, gentle_share, stain, zoom = self.style
-        rgb, xy, rays, allowed, known, _ = warp(field, centre, _random_transform(rng), crop_px)
+        rgb, xy, rays, allowed, known, *_ = warp(field, centre, _random_transform(rng), crop_px)
         radius = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX * zoom)
         rgb, visible = add_negatives(rgb, xy, radius, rng, stain, zoom)
         strength = 0.3 if rng.random() < gentle_share else 1.0
@@ -88,7 +89,9 @@ class Sampler:
             rgb = relight(rgb, rng, strength)
         else:
             rgb = rescan(restain(rgb, rng, strength, stain), rng, strength, zoom)
-        return Crop(rgb, xy[visible], rays[visible], allowed[visible], known, field.lean)
+        return Crop(
+            rgb, xy[visible], rays[visible], allowed[visible], known, field.lean, field.habit
+        )
 
     def _place(self, rng: Generator) -> tuple[Field, NDArray[np.float64]]:
         if len(self._rare) and rng.random() < _RARE_CROP_SHARE:

@@ -22,6 +22,7 @@ from qpcells.models.devices import choose_device
 from qpcells.models.store import Model, ModelCard, save_model
 from qpcells.training.compact_task import CompactTask, Teacher
 from qpcells.training.fields import Field, FieldStore
+from qpcells.training.habits import HabitNetwork, HabitTask
 from qpcells.training.loop import Budget, History, fit
 from qpcells.training.optimiser import Schedule
 from qpcells.training.sampling import Sampler, Style
@@ -44,7 +45,8 @@ class Source:
     licence: str
     own_meanings: Mapping[str, Sequence[str]] = field(default_factory=dict)
     lean: float = 0
-    """As in `Field`."""
+    habit: int = 0
+    """Both as in `Field`."""
 
 
 def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:
@@ -129,6 +131,7 @@ class Training:
         steps: int,
         schedule: Schedule,
         teacher: Teacher | None = None,
+        habits: int = 0,
     ) -> None:
         """Train on groups of fields, each of which gets its share of the crops."""
         checkpoint = self.work / f"{self.name}-{len(self._stages) + 1}.checkpoint"
@@ -138,8 +141,12 @@ class Training:
                 (share, [store.append(f) for f in fields]) for share, fields in shares if share
             ]
             sampler = Sampler(store, self.style, groups)
-            task = CompactTask(self.network, sampler, self.validator, schedule, teacher=teacher)
+            network = HabitNetwork.of(self.network, habits) if habits else self.network
+            task = (HabitTask if habits else CompactTask)(
+                network, sampler, self.validator, schedule, teacher=teacher
+            )
             history = fit(task, Budget(steps), self.device, checkpoint, self.name, _report)
+        self.network = network.plain() if isinstance(network, HabitNetwork) else network
         logging.info("Stage %d: %s", len(self._stages) + 1, history.best)
         done = {"steps": history.step, "seconds": round(history.seconds), "losses": history.losses}
         self._stages.append(asdict(schedule) | done)

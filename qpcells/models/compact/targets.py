@@ -1,6 +1,7 @@
 """What the compact network should output for labelled nuclei, and the loss on it."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,9 @@ class Targets(NamedTuple):
     """This and `known` are dense maps."""
     known: Tensor
     lean: Tensor
-    """For each crop, how far its centre logits should exceed what its labels say."""
+    """How far the centre logits should exceed what the labels say."""
+    habit: Tensor
+    """For each crop, the number of its labellers' habit."""
     cell_index: Tensor
     """This and the next three have a row for each grid cell near a nucleus."""
     weight: Tensor
@@ -67,7 +70,8 @@ def make_targets(
     rays_px: list[NDArray[np.float32]],
     allowed_classes: list[NDArray[np.bool_]],
     known: NDArray[np.float32],
-    lean: NDArray[np.float32] | float = 0,
+    lean: Sequence[float] | float = 0,
+    habit: Sequence[int] | int = 0,
     click_radius_px: float = TYPICAL_RADIUS_PX,
 ) -> Targets:
     """Build the targets of a batch of square crops.
@@ -92,7 +96,8 @@ def make_targets(
     arrays = (
         centre.reshape(known.shape),
         known * inner,
-        np.full(len(known), lean, np.float32),
+        np.full(len(known), lean, np.float32)[:, None, None],
+        np.full(len(known), habit, np.int64),
         near,
         weight,
         xy[owner] / STRIDE_PX - cell,
@@ -119,7 +124,7 @@ def _weighted(sums: dict[str, Tensor], cells: int) -> dict[str, Tensor]:
 def compact_losses(output: Tensor, targets: Targets, class_weights: Tensor) -> dict[str, Tensor]:
     """Return the weighted loss terms, each masked to what is labelled; train on their sum."""
     grid = output.permute(0, 2, 3, 1)
-    logits = grid[..., layout.CENTRE].float() - targets.lean[:, None, None]
+    logits = grid[..., layout.CENTRE].float() - targets.lean
     near = grid.reshape(-1, grid.shape[-1]).index_select(0, targets.cell_index).float()
     log_rays, outlined, allowed = (
         column.index_select(0, targets.owner)
