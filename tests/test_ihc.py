@@ -108,6 +108,15 @@ def test_a_nuclear_marker_is_called_and_graded(tmp_path):
     assert study.infer(dab_thresholds=0.7).images[0].counts == {"Negative": 19, "Positive": 6}
 
 
+def test_a_dim_scan_does_not_make_negative_nuclei_positive(tmp_path):
+    rgb, xy, levels = stained([0.17, 0.4])
+    study = project_of(tmp_path, "Ki-67.png", (rgb * 0.81).astype(np.uint8))
+    study.infer()
+    assert classes_at(study, xy)[0] == ["Positive" if d > 0.2 else "Negative" for d in levels]
+    # A threshold that is given applies to the measurement as it is.
+    assert study.infer(dab_thresholds=0.2).images[0].counts == {"Positive": 25}
+
+
 def test_the_projects_own_stain_vectors_decide(tmp_path, monkeypatch):
     study = project_of(tmp_path, "ER.png", stained([0])[0])
     swapped = Stains(H_DAB.names, H_DAB.vectors[::-1])

@@ -27,6 +27,7 @@ class Request:
     marker: str | None = None
     compartment: str | None = None
     dab_thresholds: tuple[float, ...] = ()
+    h_score: bool = False
     channels: ChannelRequest = field(default_factory=ChannelRequest)
     expansion_um: float | None = None
     least_ppv: float = LEAST_PPV
@@ -47,7 +48,7 @@ class Request:
 
     @property
     def wants_call(self) -> bool:
-        return bool(self.compartment or self.dab_thresholds)
+        return bool(self.compartment or self.dab_thresholds or self.h_score)
 
 
 def choose_pixel_size(
@@ -131,7 +132,8 @@ def choose_call(request: Request, model: Model, marker: Marker | None) -> tuple[
         return None, ""
     if request.compartment or nuclear:
         return Call(
-            request.compartment or "Nucleus", request.dab_thresholds or USUAL_THRESHOLDS[:1]
+            request.compartment or "Nucleus",
+            request.dab_thresholds or USUAL_THRESHOLDS[: 3 if request.h_score else 1],
         ), ""
     known = (
         f"{marker.name} is not known as a nuclear marker" if marker else "Its marker is not known"

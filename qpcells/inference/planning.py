@@ -122,6 +122,8 @@ def plan_image(project: Project, image: ImageEntry, slide: Slide, request: Reque
     elif stain is ImageType.IHC:
         call, why_not = choose_call(request, model, marker)
         notes += filter(None, [why_not])
+        if call and not request.dab_thresholds:
+            call = call.above_glass(choose_stains(data, stain), looks.glass())
     if request.translation:
         own = request.translation.model_for(image.metadata)
         if stain is not ImageType.HE or (own and own.card.channels):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qpcells.core.cells import Cells
 from qpcells.core.classes import NUCLEUS, class_parts
@@ -79,6 +80,10 @@ def is_call(class_name: str) -> bool:
     return any(part.capitalize() in CALL_COLOURS for part in class_parts(class_name)[-1:])
 
 
+def _dab_of(stains: Stains) -> str:
+    return next((name for name in stains.names if name.casefold() == "dab"), stains.names[1])
+
+
 @dataclass(frozen=True)
 class Call:
     """Classes from the mean DAB in one compartment: with three thresholds, those of an H-score."""
@@ -94,6 +99,12 @@ class Call:
                 "usual ones are 0.2, 0.4 and 0.6."
             )
 
+    def above_glass(self, stains: Stains, glass: NDArray[np.floating]) -> "Call":
+        """Raise the thresholds by the DAB that bare glass seems to have, if it is not white."""
+        amounts = np.log10(np.divide(stains.background, glass)) @ np.linalg.pinv(stains.matrix())
+        haze = max(round(float(amounts[stains.names.index(_dab_of(stains))]), 3), 0)
+        return replace(self, thresholds=[round(level + haze, 3) for level in self.thresholds])
+
     def colours(self, classes: Sequence[str]) -> dict[str, tuple[int, int, int]]:
         """Return the classes that a model's become, in the order that `apply` numbers them."""
         grades = ["Negative", *(["Positive"] if len(self.thresholds) == 1 else ["1+", "2+", "3+"])]
@@ -105,7 +116,7 @@ class Call:
 
     def apply(self, cells: Cells, stains: Stains) -> Cells:
         """A compartment that covers no pixel has no stain, so its cell is negative."""
-        dab = next((name for name in stains.names if name.casefold() == "dab"), stains.names[1])
+        dab = _dab_of(stains)
         name = f"{self.compartment}: {dab}: Mean"
         values = cells.measurement(name if name in cells.measurements else f"{dab}: Mean")
         grades = np.searchsorted(

@@ -169,6 +169,9 @@ class Looks:
     def _glance(self) -> Overview:
         return glance(self._slide, self._slide.description.default_plane) or self.overview
 
+    def glass(self) -> NDArray[np.float64]:
+        return self._glance.glass
+
     def fluorescent(self) -> bool:
         return self._glance.looks_fluorescent() and self.overview.looks_fluorescent()
 

@@ -74,7 +74,7 @@ SOURCES = {
     "tnbc": Source(0, "TNBC, Naylor et al. 2019", "CC BY 4.0"),
 }
 _EXHAUSTIVE = ("consep", "monuseg")
-"""People outlined every nucleus in these, so they set the threshold."""
+"""People outlined every nucleus in these, so they set he-nuclei's threshold."""
 _SECOND_SHARES = {"consep": 0.27, "lizard": 0.29, "monuseg": 0.16}
 
 
@@ -125,7 +125,7 @@ def main(
         {n: (i, meanings(n)) for n, i in validation.items()},
         list(CLASSES),
         size,
-        deciding=_EXHAUSTIVE,
+        deciding=None if large else _EXHAUSTIVE,
     )
     network = CompactNetwork(len(CLASSES), **(_LARGE_SHAPE if large else {}))
     run = shipping.Training(name, network, validator, style, work, device)

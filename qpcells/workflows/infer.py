@@ -26,7 +26,7 @@ from qpcells.inference.scope import Selection
 from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest
 from qpcells.inference.tiling import TILE_GRID_PX
-from qpcells.markers.ihc import USUAL_THRESHOLDS, is_call, parse_compartment
+from qpcells.markers.ihc import is_call, parse_compartment
 from qpcells.models.mesmer import environment
 from qpcells.models.store import LEAST_PPV, MESMER, open_model, require_classifier
 from qpcells.projects.backends import BackendChoice
@@ -155,7 +155,8 @@ def infer(
         workers=workers or usable_cores(),
         marker=marker,
         compartment=parse_compartment(compartment) if compartment else None,
-        dab_thresholds=tuple(listed(dab_thresholds)) or (USUAL_THRESHOLDS if h_score else ()),
+        dab_thresholds=tuple(listed(dab_thresholds)),
+        h_score=h_score,
         channels=ChannelRequest(nuclear, listed(channels), subtract, subtract_factor),
         expansion_um=expansion_um,
         least_ppv=min_ppv,

@@ -28,6 +28,7 @@ from qpcells.inference.tiling import cover
 from qpcells.markers.ihc import USUAL_THRESHOLDS, Call, is_call
 from qpcells.models.compact.layout import RAYS
 from qpcells.models.store import Model, require_classifier
+from qpcells.slides.overview import Looks
 from qpcells.slides.picture import PictureReader
 from qpcells.slides.slide import Slide
 from qpcells.workflows.common import log
@@ -115,8 +116,8 @@ class ModelPredictions:
                         cells.index, class_index=classes, class_names=tuple(self.classes)
                     ),
                 )
-        if self._call:
-            cells = self._call.apply(cells, stains)
+            if self._call:
+                cells = self._call.above_glass(stains, Looks(slide).glass()).apply(cells, stains)
         cells = cells.take(shapely.intersects_xy(whole, *cells.index.xy_px.T))
         # The best come first, so that those above the threshold keep their numbers when painted.
         cells = cells.take(np.argsort(-cells.measurements[DETECTION_SCORE], kind="stable"))
