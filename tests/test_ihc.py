@@ -109,8 +109,8 @@ def test_a_nuclear_marker_is_called_and_graded(tmp_path):
 
 
 def test_a_dim_scan_does_not_make_negative_nuclei_positive(tmp_path):
-    rgb, xy, levels = stained([0.17, 0.4])
-    study = project_of(tmp_path, "Ki-67.png", (rgb * 0.81).astype(np.uint8))
+    rgb, xy, levels = stained([0.19, 0.4])
+    study = project_of(tmp_path, "Ki-67.png", (rgb * 0.85).astype(np.uint8))
     study.infer()
     assert classes_at(study, xy)[0] == ["Positive" if d > 0.2 else "Negative" for d in levels]
     # A threshold that is given applies to the measurement as it is.

@@ -254,11 +254,12 @@ def _checksum(annotation: Annotation) -> float:
     )
 
 
-def is_replaceable(annotation: Annotation) -> bool:
-    """Say whether we derived it, and nobody has changed it or vouched for it since."""
+def is_renewed(annotation: Annotation, margins_known: bool) -> bool:
+    """Say whether we can derive it anew, and nobody has changed it or vouched for it."""
     own = all(is_score(name) or name == _MARK for name in annotation.measurements)
     return (
         own
+        and (margins_known or has_class(annotation, HOTSPOT))
         and annotation.measurements.get(_MARK) == _checksum(annotation)
         and not annotation.metadata
     )
@@ -284,8 +285,9 @@ def write_scores(
     margins = image.margins()
     derived = {_checksum(a): a for a in (*image.hotspots(), *(margins or ()))}
     for position, annotation in enumerate(annotations):
-        renewed = has_class(annotation, HOTSPOT) or margins is not None
-        if renewed and is_replaceable(annotation) and not derived.pop(_checksum(annotation), None):
+        if is_renewed(annotation, margins is not None) and not derived.pop(
+            _checksum(annotation), None
+        ):
             edit.removed_annotations.add(position)
     added = [replace(a, measurements={_MARK: mark}) for mark, a in derived.items()]
     for position, scores in enumerate(image.of([*annotations, *added])):

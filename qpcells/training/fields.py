@@ -81,7 +81,7 @@ def resized_mask(mask: NDArray[np.bool_], shape: Sequence[int]) -> NDArray[np.bo
     )
 
 
-def rays_of(outlines_px: NDArray[np.float64]) -> NDArray[np.float32]:
+def rays_of(outlines_px: NDArray[np.floating]) -> NDArray[np.float32]:
     """Turn a network's (N, RAYS, 2) outlines into stored rays from their mean vertex."""
     lengths = np.linalg.norm(outlines_px - outlines_px.mean(axis=1, keepdims=True), axis=2)
     finer = lengths.repeat(STORED_RAYS // RAYS, axis=1)

@@ -3,25 +3,25 @@
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from qpcells.core.classes import NUCLEUS
 from qpcells.core.images import ImageType
-from qpcells.models.compact.layout import USUAL_PIXEL_UM
-from qpcells.models.store import SHIPPED_FOLDER, open_model
-from qpcells.training import he_nuclei, shipping
-from qpcells.training.fields import load_field
-from qpcells.training.optimiser import Schedule
+from qpcells.models.store import SHIPPED_FOLDER
+from qpcells.training import shipping
 from qpcells.training.rendering import with_any_marker
-from qpcells.training.sampling import Style
+from qpcells.training.restaining import Restaining
 from qpcells.training.shipping import Source
-from qpcells.training.validation import Validator
 
-CLASSES = {NUCLEUS: [0, 170, 80]}
-SOURCES = {"endonuke": Source(0.3, "EndoNuke, Naumov et al. 2022", "CC BY 4.0")}
-RENDERED = {"lizard": 0.15, "consep": 0.12, "monuseg": 0.25, "pannuke-part": 0.12, "tnbc": 0.06}
-"""The H&E datasets that are restained, and their shares of the crops."""
+RECIPE = Restaining(
+    "ihc-nuclei",
+    ImageType.IHC,
+    look="IHC",
+    tissue="human endometrium stained for ER and PR, and H&E of many organs rendered as IHC",
+    sources={"endonuke": Source(0.3, "EndoNuke, Naumov et al. 2022", "CC BY 4.0")},
+    rendered={"lizard": 0.15, "consep": 0.12, "monuseg": 0.25, "pannuke-part": 0.12, "tnbc": 0.06},
+    render=with_any_marker,
+    repeats=3,
+)
 
 
 def main(
@@ -32,31 +32,9 @@ def main(
     device: str = "auto",
 ) -> None:
     """Train ihc-nuclei from he-nuclei, on real points and on H&E that is rendered as IHC."""
-    start, classes, rng = open_model("he-nuclei"), list(CLASSES), np.random.default_rng(0)
-    real = {name: shipping.train_split(data / "ihc" / name) for name in SOURCES}
-    training, validation = shipping.hold_out(real, SOURCES, 0.15)
-    validator = Validator({n: (i, {}) for n, i in validation.items()}, classes, USUAL_PIXEL_UM)
-    style = Style(gentle_share=0.4, stain=ImageType.IHC)
-    run = shipping.Training("ihc-nuclei", shipping.one_class(start), validator, style, work, device)
-    sections = he_nuclei.sections(data / "he", RENDERED, repeats=3)
-    shares = [
-        *(
-            (SOURCES[n].share, (load_field(i, USUAL_PIXEL_UM, classes, {}) for i in images))
-            for n, images in training.items()
-        ),
-        *(
-            (RENDERED[n], (with_any_marker(field, rng) for field in fields))
-            for n, fields in sections.items()
-        ),
-    ]
-    run.stage(shares, steps, Schedule(rate=0.004, falling_share=0.9))
-    run.ship(
-        out,
-        shipping.data_rows(SOURCES, training, validation)
-        + he_nuclei.rendered_rows(RENDERED, "IHC"),
-        start,
-        classes=CLASSES,
-        tissue="human endometrium stained for ER and PR, and H&E of many organs rendered as IHC",
+    real = {name: shipping.train_split(data / "ihc" / name) for name in RECIPE.sources}
+    RECIPE.train(
+        *shipping.hold_out(real, RECIPE.sources, 0.15), data / "he", out, work, steps, device
     )
 
 

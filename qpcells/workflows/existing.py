@@ -109,7 +109,14 @@ def classify(
         return Update(cells, {CONFIDENCE: confidence}, reclassify=True, step=("classify", about))
 
     return _update_images(
-        "classify", project, work, chosen.card.colours, images, slides, pixel_size_um, backend
+        "classify",
+        Project(project),
+        work,
+        chosen.card.colours,
+        images,
+        slides,
+        pixel_size_um,
+        backend,
     )
 
 
@@ -132,15 +139,16 @@ def measure(
 
     The settings of the scores are kept in the project, for all later commands.
     """
+    opened = Project(project)
     score_settings(
-        Project(project),
+        opened,
         field_mm2=field_mm2,
         margin_um=margin_um,
         hotspots=hotspots,
         hotspot_class=hotspot_class,
     )
     folder, wanted = (
-        Project(project).folder,
+        opened.folder,
         ChannelRequest(None, listed(channels), subtract, subtract_factor),
     )
 
@@ -164,7 +172,7 @@ def measure(
             data.index.take(measured), {name: values[measured] for name, values in columns.items()}
         )
 
-    return _update_images("measure", project, work, {}, images, slides, pixel_size_um, backend)
+    return _update_images("measure", opened, work, {}, images, slides, pixel_size_um, backend)
 
 
 def chosen_cells(data: DataFile, size: PixelSize, regions: Sequence[str]) -> NDArray[np.bool_]:
@@ -181,7 +189,7 @@ def chosen_cells(data: DataFile, size: PixelSize, regions: Sequence[str]) -> NDA
 
 def _update_images(
     command: str,
-    project: PathLike,
+    opened: Project,
     work: Callable[[DataFile, Slide], Update],
     colours: Mapping[str, Colour],
     images: object,
@@ -189,7 +197,7 @@ def _update_images(
     pixel_size_um: float | None,
     backend: str,
 ) -> UpdateResult:
-    opened, failures, result = Project(project), Failures(), UpdateResult()
+    failures, result = Failures(), UpdateResult()
     given = None if pixel_size_um is None else PixelSize.given(pixel_size_um)
     chosen, finder = opened.select(listed(images)), opened.finder(listed(slides))
     require_writable(opened.path)

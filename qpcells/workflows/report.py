@@ -17,11 +17,11 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.files import write_whole
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.objects import Annotation
-from qpcells.core.regions import HOTSPOT, Role, has_class, is_reviewed, role_of
+from qpcells.core.regions import Role, is_reviewed, role_of
 from qpcells.core.tables import as_text
 from qpcells.evaluation.correcting import Estimate
 from qpcells.inference.choosing import choose_pixel_size
-from qpcells.inference.scoring import COLOURS, ImageScores, ScoreSettings, is_replaceable
+from qpcells.inference.scoring import COLOURS, ImageScores, ScoreSettings, is_renewed
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.locating import SlideFinder
 from qpcells.projects.project import PathLike, Project
@@ -175,14 +175,10 @@ class _Run:
             if not scores.ground:
                 return None
             margins = scores.margins()
-            stale = [
-                is_replaceable(a) and (margins is not None or has_class(a, HOTSPOT))
-                for a in data.annotations
-            ]
             drawn = [
                 a
-                for a, old in zip(data.annotations, stale, strict=True)
-                if not old and role_of(a, size) is not Role.FIELD
+                for a in data.annotations
+                if not is_renewed(a, margins is not None) and role_of(a, size) is not Role.FIELD
             ]
             drawn += [*(margins or ()), *scores.hotspots()]
             wholes = [

@@ -24,7 +24,7 @@ _ON_X86 = (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     and torch.backends.mkldnn.is_available()
 )
-_TWO, _FOUR, _FIVE, _EIGHT = np.float32([2, 4, 5, 8])
+_TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))
 
 
 def _one_dnn(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +66,7 @@ class CompactNetwork(Finder):
 
     def __init__(self, classes: int, widths: Sequence[int] = WIDTHS, depth: int = _DEPTH) -> None:
         super().__init__()
-        self.options = {"widths": list(widths), "depth": depth}
+        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth}
         self.margin_px = MARGIN_PX + 16 * (depth - _DEPTH)
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
