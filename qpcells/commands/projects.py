@@ -77,7 +77,9 @@ def infer(
     ] = None,
     dab_threshold: Annotated[
         list[float] | None,
-        typer.Option(metavar="OD", help="IHC: by default 0.2. Give three for 1+, 2+ and 3+."),
+        typer.Option(
+            metavar="OD", help="IHC: by default 0.2 above glass. Give three for 1+, 2+ and 3+."
+        ),
     ] = None,
     h_score: Annotated[
         bool,
