@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,11 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
 from qpcells.models.devices import choose_device
+from qpcells.models.finding import find_nuclei
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
+from qpcells.training.habits import HabitNetwork, HabitTask
+from qpcells.training.optimiser import Schedule
 
 WIDTHS = (8, 16, 24, 32)
 
@@ -36,17 +40,18 @@ def test_the_fast_convolutions_give_what_the_plain_ones_give(shape, precision, t
         assert (network(x) - plain).abs().max() < tolerance
 
 
-def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at():
-    network = CompactNetwork(1, WIDTHS).folded()
+@pytest.mark.parametrize("depth", [2, 5])
+def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at(depth):
+    network = CompactNetwork(1, WIDTHS, depth).folded()
     for weights in network.parameters():
         weights.fill_(0.01)  # all positive, so that no path cancels
-    core, margin, reach = 32, layout.MARGIN_PX + 32, 5
+    core, margin, reach = 32, network.margin_px + 32, 5
     x = torch.ones(1, 3, core + 2 * margin, core + 2 * margin, requires_grad=True)
     cells = slice(margin // 4 - reach, (margin + core) // 4 + reach)
     network(x)[..., cells, cells].sum().backward()
     seen = x.grad.sum(dim=(0, 1, 2)).nonzero()[:, 0]
-    assert margin - layout.MARGIN_PX <= seen.min() < margin - 80
-    assert margin + core + 80 < seen.max() < margin + core + layout.MARGIN_PX
+    assert margin - network.margin_px <= seen.min() < margin - network.margin_px + 16
+    assert network.margin_px - 16 < seen.max() - margin - core < network.margin_px
 
 
 def test_trimming_changes_no_cell_that_decoding_looks_at():
@@ -196,3 +201,30 @@ def test_a_model_of_the_first_format_still_opens(tmp_path):
     del card["finds"]
     save_file(load_file(model.path), tmp_path / "m", {"qpcells": json.dumps(card)})
     assert open_model(tmp_path / "m").card == model.card
+
+
+def test_a_turned_network_finds_the_same_nuclei_upside_down(section):
+    device = choose_device("cpu", "fp32")
+    network = device.place(open_model("he-nuclei-large").finder().folded())
+    rgb = section[0][96:256, 96:288]
+    upright, turned = (find_nuclei(network, view, 0.35, device) for view in (rgb, rgb[::-1, ::-1]))
+    back = (192, 160) - np.roll(turned.outline_px, layout.RAYS // 2, axis=1)[::-1]
+    assert len(back) > 5
+    assert upright.outline_px == pytest.approx(back, abs=0.02)
+
+
+def test_a_habit_is_learned_apart_and_dropped():
+    plain = CompactNetwork(2, WIDTHS)
+    network, rgb = HabitNetwork.of(plain, 2).eval(), torch.zeros(1, 64, 64, 3)
+    task = HabitTask(network, SimpleNamespace(class_counts=np.ones(2)), None, Schedule())
+    nothing = [
+        np.empty((0, width), kind) for width, kind in ((2, "f4"), (layout.RAYS, "f4"), (2, bool))
+    ]
+    for habit in (0, 1):
+        network.zero_grad()
+        targets = make_targets(
+            *([part] for part in nothing), np.ones((1, 16, 16), "f4"), habit=habit
+        )
+        sum(task.losses(network, (rgb, *targets), torch.float32).values()).backward()
+        assert (network.head.bias.grad[-2:] > 0).tolist() == [False, bool(habit)]
+    assert torch.equal(network.plain().head.weight, plain.head.weight)

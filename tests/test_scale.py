@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -18,6 +19,7 @@ from qpcells.inference.analyst import Analyst
 from qpcells.inference.batching import BatchingDetector
 from qpcells.inference.planning import ImagePlan
 from qpcells.models.compact.network import CompactNetwork
+from qpcells.projects.builtin import BuiltinBackend
 from qpcells.workflows.infer import Progress
 from tests.multiplex import render_multiplex, write_multiplex
 from tests.support import Study, checksums
@@ -173,6 +175,7 @@ def test_a_killed_client_and_a_killed_worker_lose_nothing(study, cluster, caplog
     (address, workers), expected = cluster, local_cells(study)
     script = f"""
 import os, qpcells
+from qpcells.projects.builtin import BuiltinBackend
 from qpcells.workflows.infer import Progress
 class Dies(Progress):
     done = 0
@@ -237,3 +240,28 @@ def test_the_plan_says_when_the_result_will_be_heavy_for_qupath(study, monkeypat
     monkeypatch.setattr(ImagePlan, "area_mm2", 500)
     (note,) = study.infer(dry_run=True).plans[0].notes
     assert "4.0 million cells, and QuPath needs over 3 GB" in note
+
+
+def test_an_image_is_written_while_the_next_is_searched(study, tmp_path, monkeypatch):
+    qpcells.new(
+        study.path, [shutil.copy(tmp_path / "colon.tif", tmp_path / f"{n}.tif") for n in "bc"]
+    )
+    write, searching = BuiltinBackend.write, threading.Event()
+
+    def slow(self, image, *rest):
+        assert searching.wait(60)
+        if image.name == "b.tif":
+            raise OSError(28, "No space left on device")
+        write(self, image, *rest)
+
+    class Watching(Progress):
+        def advanced(self, label, area_mm2):
+            if label == "b.tif":
+                searching.set()
+
+    monkeypatch.setattr(BuiltinBackend, "write", slow)
+    with pytest.raises(qpcells.PartlyFailedError, match=r"b\.tif: Cannot write") as raised:
+        study.infer(progress=Watching())
+    assert [image.name for image in raised.value.result.images] == ["colon.tif", "c.tif"]
+    assert len(study.index(0)) == len(study.index(2)) > len(study.index(1)) == 0
+    assert {path.parts[-3] for path in blocks(study)} == {"2"}  # its tiles wait for another run

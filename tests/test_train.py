@@ -266,3 +266,13 @@ qpcells.train(sys.argv[1], sys.argv[2], device="cpu")"""
     assert first[:2] == second[:2] == ["3", first[1]]
     assert first[2] != second[2]
     assert open_model(tmp_path / "m.safetensors").card.training["steps"] == 3
+
+
+def test_the_large_model_is_fine_tuned_at_its_own_scale(steps, tmp_path):
+    steps(2)
+    source = write_dataset(tmp_path / "set", 2)
+    (trained,) = qpcells.train(
+        source, tmp_path / "mine", start="he-nuclei-large", device="cpu"
+    ).models
+    assert trained.card.pixel_size_um == pytest.approx(1 / 3)
+    assert trained.card.validation["validation"]["detection F1"] > 0.8

@@ -58,5 +58,4 @@ class HabitTask(CompactTask):
         own = output[torch.arange(len(habit), device=habit.device), end + habit].float()
         own = own * (habit > 0)[:, None, None] * _GAIN
         losses = super().compared(output[:, :end], rgb, targets._replace(lean=-own))
-        losses.pop("taught centre", None)  # the teacher has the mixed habit
         return losses | {"habit": own.square().mean() * _SHRINKAGE}

@@ -21,7 +21,7 @@ from qpcells.training.shipping import Images, Source
 from qpcells.training.validation import Validator
 
 LARGE, VALIDATION_SHARE = "he-nuclei-large", 0.07
-_LARGE_SHAPE: dict[str, Any] = {"widths": (32, 96, 192, 320), "depth": 5}
+_LARGE_SHAPE: dict[str, Any] = {"widths": (32, 96, 192, 320), "depth": 5, "turned": True}
 
 CLASSES = {
     "Epithelial": [230, 60, 40],
@@ -138,17 +138,10 @@ def main(
     else:
         teacher = Teacher(open_model(LARGE), size, run.device)
         run.stage(shares({}), steps, Schedule(96, weight_decay=0.02), teacher)
-        run.style, habits = (
-            style._replace(gentle_share=0.3),
-            1 + max(s.habit for s in SOURCES.values()),
-        )
-        run.stage(
-            shares(_SECOND_SHARES),
-            round(0.6 * steps),
-            Schedule(128, 0.006, 0.02, 0.9),
-            teacher,
-            habits,
-        )
+        run.style = style._replace(gentle_share=0.3)
+        habits = 1 + max(source.habit for source in SOURCES.values())
+        schedule = Schedule(rate=0.0025, weight_decay=0.01, falling_share=1)
+        run.stage(shares(_SECOND_SHARES), steps * 2 // 3, schedule, habits=habits)
     run.calibrate()
     run.ship(
         out or SHIPPED_FOLDER / f"{name}{MODEL_SUFFIX}",

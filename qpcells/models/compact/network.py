@@ -6,12 +6,19 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
 from qpcells.models.compact import cpu
 from qpcells.models.compact.decoding import decode
-from qpcells.models.compact.layout import CENTRE, CLASS_LOGITS, MARGIN_PX, OUTPUT_MARGIN_PX
+from qpcells.models.compact.layout import (
+    CENTRE,
+    CLASS_LOGITS,
+    LOG_RAYS,
+    MARGIN_PX,
+    OFFSET,
+    OUTPUT_MARGIN_PX,
+    RAYS,
+)
 from qpcells.models.finding import Finder, Nuclei
 
 WIDTHS, _DEPTH = (16, 64, 96, 160), 2
@@ -58,15 +65,30 @@ def _trimmed(x: Tensor, cells: int) -> Tensor:
     return x[..., cells:-cells, cells:-cells] if cells else x
 
 
+def _joined(coarse: Tensor, fine: Tensor) -> Tensor:
+    """Add each coarse cell to the four beneath it, in one pass over memory."""
+    count, channels, height, width = coarse.shape
+    blocks = fine.permute(0, 2, 3, 1).reshape(count, height, 2, width, 2, channels)
+    joined = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return joined.reshape(count, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
 class CompactNetwork(Finder):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
     Only the coarsest level's depth is free, because the margins follow from kernels and depths.
+    With `turned`, cells are found in the mean of two views, half a turn apart.
     """
 
-    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS, depth: int = _DEPTH) -> None:
+    def __init__(
+        self,
+        classes: int,
+        widths: Sequence[int] = WIDTHS,
+        depth: int = _DEPTH,
+        turned: bool = False,
+    ) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth}
+        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth, "turned": turned}
         self.margin_px = MARGIN_PX + 16 * (depth - _DEPTH)
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
@@ -84,14 +106,21 @@ class CompactNetwork(Finder):
         x4 = self.down4(x)
         x8 = self.down8(x4)
         x16 = _trimmed(self.down16(x8), trim_px // 16)
-        x8 = self.up8(functional.interpolate(x16, scale_factor=2).add_(_trimmed(x8, trim_px // 8)))
-        x4 = self.up4(functional.interpolate(x8, scale_factor=2).add_(_trimmed(x4, trim_px // 4)))
+        x8 = self.up8(_joined(x16, _trimmed(x8, trim_px // 8)))
+        x4 = self.up4(_joined(x8, _trimmed(x4, trim_px // 4)))
         output: Tensor = self.head(x4)
         return output
 
     def on_tiles(self, x: Tensor) -> Tensor:
         """Take tiles with `margin_px`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
-        return self.forward(x, self.margin_px - OUTPUT_MARGIN_PX)
+        trim_px = self.margin_px - OUTPUT_MARGIN_PX
+        output = self.forward(x, trim_px)
+        if self.options["turned"]:
+            other = self.forward(x.flip(2, 3), trim_px).flip(2, 3)
+            other[:, OFFSET] *= -1
+            other[:, LOG_RAYS] = other[:, LOG_RAYS].roll(RAYS // 2, dims=1)
+            output.lerp_(other, 0.5)
+        return output
 
     def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
         """Return a map of them, and how far inside the input it starts."""
