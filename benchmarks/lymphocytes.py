@@ -51,8 +51,7 @@ def write(folder: Path, images: list[tuple[LabelledImage, np.ndarray, Labels]]) 
     return folder
 
 
-def training_set(folder: Path, outlined_apart: bool) -> Path:
-    """Kinds of region are sampled equally, so NuClick's few patches count for more apart."""
+def training_set(folder: Path) -> Path:
     if (folder / "manifest.csv").exists():
         return folder
     data, images = Data.read(DATA, choose_device()), []
@@ -61,7 +60,6 @@ def training_set(folder: Path, outlined_apart: bool) -> Path:
             labels = image.labels()
             cells = labels.count or len(labels.names)
             kind = "artifact" if not cells else "clusters" if cells > 10 else "regular"
-            kind = "outlined" if outlined_apart and labels.count is None else kind
             labels = replace(labels, names=[LYMPHOCYTE] * len(labels.names))
             images.append(
                 (
@@ -83,18 +81,6 @@ def training_set(folder: Path, outlined_apart: bool) -> Path:
         )
         images.append((image, field.rgb, labels))
     return write(folder, images)
-
-
-def train(folder: Path, recipe: str, minutes: float) -> None:
-    """The last fifth gives NuClick about the share that ihc-lymphocytes gave it."""
-    first = folder / f"{recipe}-first.safetensors"
-    if not first.exists():
-        qpcells.train(
-            training_set(folder / "set", False), first, recipe=recipe, minutes=0.8 * minutes
-        )
-    source = training_set(folder / "second-set", True)
-    (trained,) = qpcells.train(source, folder / recipe, start=first, minutes=0.2 * minutes).models
-    print(recipe, trained.history.scores, trained.card.thresholds, flush=True)
 
 
 def tests(name: str) -> list[LabelledImage]:
@@ -229,7 +215,10 @@ def main() -> None:
         if options.job == "score":
             score(folder, model)
         elif options.job == "train" and name != SHIPPED:
-            train(folder, name, options.minutes)
+            trained = qpcells.train(
+                training_set(folder / "set"), model, recipe=name, minutes=options.minutes
+            ).models[0]
+            print(name, trained.history.scores, trained.card.thresholds, flush=True)
 
 
 if __name__ == "__main__":

@@ -44,9 +44,6 @@ class Source:
     credit: str
     licence: str
     own_meanings: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    lean: float = 0
-    habit: int = 0
-    """Both as in `Field`."""
 
 
 def nuclei_of(images: Sequence[LabelledImage]) -> Counter[str]:

@@ -1,6 +1,6 @@
 """Score a network that finds cells on whole fields, and choose its detection threshold."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,13 +54,9 @@ class Validator:
         pixel_size_um: float,
         radius_um: float = SAME_NUCLEUS_UM,
         pooled: bool = False,
-        deciding: Collection[str] | None = None,
     ) -> None:
-        """With `pooled`, each cell has the same say in the threshold; else each dataset has.
-
-        Only the `deciding` datasets have any, if they are given.
-        """
-        self._pooled, self._deciding = pooled, deciding or list(datasets)
+        """With `pooled`, each cell has the same say in the threshold; else each dataset has."""
+        self._pooled = pooled
         self._pixel_size_um, self._radius_um = pixel_size_um, radius_um
         self._cases: dict[str, list[_Case]] = {}
         self._groups: dict[str, Groups] = {}
@@ -103,7 +99,7 @@ class Validator:
         }
 
         def detection(threshold: float) -> float:
-            counts = np.array([detection_counts(matrices[threshold][n]) for n in self._deciding])
+            counts = np.array([detection_counts(m) for m in matrices[threshold].values()])
             parts = [counts.sum(axis=0)] if self._pooled else counts
             return float(np.nan_to_num(mean_defined([f1_score(*part) for part in parts])))
 
