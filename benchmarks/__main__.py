@@ -23,7 +23,7 @@ _SIZES_MM2 = (2, 20)
 
 
 def row(*cells: object) -> None:
-    print("", *cells, "", sep=" | ", end="\n", flush=True)
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def header(*cells: str) -> None:

@@ -11,6 +11,7 @@ import qpcells
 from benchmarks import support
 from qpcells.core.regions import has_class
 from qpcells.models.resnet import PatchResNet
+from qpcells.study import store
 from tests.multiplex import render_multiplex, write_multiplex
 from tests.support import Study
 
@@ -78,6 +79,7 @@ def steps(inputs: Path, work: Path) -> Iterator[Step]:
     yield step("evaluate", he, model="he-nuclei", out=work / "scores")
     yield step("report", he, out=work / "report.html")
     yield step("study new", he, work / "readers", readers__reader="A")
+    store.Study(work / "readers").answer("A", 0, 3)
     yield step("study report", work / "readers")
     qpcells.new(glow, inputs / "glow.ome.tif")
     yield step("infer", glow, label=", fluorescence")

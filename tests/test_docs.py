@@ -13,6 +13,7 @@ import qpcells
 from qpcells.cli import app
 from qpcells.models.hovernet.network import HoverNet
 from qpcells.slides.synthetic import render_section, write_pyramid
+from qpcells.study import store
 from scripts import reference
 from tests.multiplex import render_multiplex, write_multiplex
 from tests.support import Study, write_dataset
@@ -107,8 +108,9 @@ STARTS = {
     "teaching": for_teaching,
     **dict.fromkeys(("qupath", "scores", "study"), analysed),
 }
-IN_QUPATH = {
+BY_A_PERSON = {
     "train study --recipe unet": click_lymphocytes,
+    "study report": lambda: store.Study(Path("readers")).answer("Ann", 0, 3),
     "export loop": lambda: correct_fields(Study("loop/project.qpproj")),
 }
 """What a person does before a command."""
@@ -121,16 +123,16 @@ def test_the_commands_of_a_page_work_in_turn(page, steps, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     Path("slides").mkdir()
     STARTS.get(page.stem, list)()
-    steps(2)
     for words in commands(page):
         line = " ".join(words)
+        steps(60 if "cyclegan" in words else 2)
         if ONLY_PARSED.search(line):
             command = get_command(app)
             while hasattr(command, "commands"):
                 command = command.commands[words.pop(0)]
             command.make_context("qpcells", words)
             continue
-        for start, act in IN_QUPATH.items():
+        for start, act in BY_A_PERSON.items():
             if line.startswith(start):
                 act()
         assert run(

@@ -119,3 +119,13 @@ def test_many_cells_are_located_as_shapely_locates_each(seed):
         Annotation(shape)
     )
     assert np.array_equal(np.sort(rows), np.flatnonzero(shapely.intersects_xy(shape, *xy.T)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_tiles_cover_scattered_regions_once(seed):
+    centres = np.random.default_rng(seed).uniform(0, 4000, (40, 2))
+    area = shapely.union_all(shapely.buffer(shapely.points(centres), 50))
+    tiles = np.array([t[1:] for t in cover(area, Plane(), Scale((1, 1), 0), 1792, trim=True)])
+    boxes = shapely.box(*tiles[:, :2].T, *(tiles[:, :2] + tiles[:, 2:]).T)
+    assert shapely.union_all(boxes).contains(area.buffer(20))
+    assert shapely.union_all(boxes).area == shapely.area(boxes).sum() < 4000**2 / 3

@@ -15,6 +15,7 @@ from qpcells.slides.levels import pyramid
 from qpcells.slides.opening import open_slide
 from qpcells.slides.resampling import resample, taps
 from qpcells.slides.slide import Scale
+from qpcells.slides.synthetic import write_pyramid
 from tests.support import SHARED, Study, needs_shared, write_scn
 
 FULL = Scale((1.0, 1.0), 0)
@@ -217,3 +218,11 @@ def test_real_slides_read_as_in_openslide(name, tmp_path):
         ours = slide.read(FULL, Plane(), 901, 1203, 500, 400)
         theirs = np.asarray(reference.read_region((901, 1203), 0, (500, 400)))[..., :3]
     assert np.abs(ours.astype(int) - theirs).mean() < 0.5
+
+
+def test_a_tiff_of_jpeg_2000_goes_to_bio_formats(section, tmp_path):
+    write_pyramid(tmp_path / "a.tif", section[0], 0.5, compression="jpeg2000")
+    study = Study(qpcells.new(tmp_path / "study", tmp_path / "a.tif").path)
+    assert "BioFormats" in study.project.images[0].builder["providerClassName"]
+    with opened(study) as slide:
+        assert np.abs(slide.read(FULL, Plane(), 0, 0, 720, 560) - section[0].astype(int)).mean() < 1

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from shapely.geometry.base import BaseGeometry
@@ -93,7 +94,7 @@ class ImagePlan:
         given = {name: value for name, value in settings.items() if value is not None}
         return {**given, "classes": list(self.colours), "card": self.model.card.summary()}
 
-    @property
+    @cached_property
     def area_mm2(self) -> float:
         return sum(area.area for area in self.areas.values()) * math.prod(self.pixel_size) / 1e6
 

@@ -9,7 +9,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.images import BIOFORMATS, IMAGEJ, OPENSLIDE, Description, ImageEntry, Level
 from qpcells.core.pixels import UnsupportedSlideError
 from qpcells.slides.picture import PICTURE_SUFFIXES, PictureReader, read_picture
-from qpcells.slides.scanner import OpenSlideReader, scanner_format
+from qpcells.slides.scanner import OpenSlideReader, openslide_opens, scanner_format
 from qpcells.slides.slide import Slide
 from qpcells.slides.tiff import TiffReader
 
@@ -88,7 +88,7 @@ def describe_file(path: Path) -> tuple[str, Description]:
         if suffix in _TIFF_SUFFIXES and vendor in (None, *_PLAIN_TIFF):
             tiff = TiffReader(path, read_scale=False)
             tiff.close()
-            if vendor is None or tiff.is_ome or not tiff.description.is_rgb:
+            if tiff.is_ome or not tiff.description.is_rgb or not openslide_opens(path):
                 provider = BIOFORMATS
         with open_file(path, provider, [], read_scale=True) as slide:
             seen = slide.description

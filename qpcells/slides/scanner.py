@@ -19,6 +19,15 @@ def scanner_format(path: Path) -> str | None:
     return vendor
 
 
+def openslide_opens(path: Path) -> bool:
+    """It recognises some TIFFs whose compression it lacks, which QuPath gives to Bio-Formats."""
+    try:
+        openslide.OpenSlide(path.resolve()).close()
+    except openslide.OpenSlideError:
+        return False
+    return True
+
+
 class OpenSlideReader(Reader):
     def __init__(self, path: Path) -> None:
         self._slide = openslide.OpenSlide(path.resolve())
