@@ -73,7 +73,7 @@ def time_inputs(folder: Path, only: str) -> None:
 
 def time_peers(folder: Path, peers: list[str], chart: Path | None) -> None:
     ours, theirs = {}, peer_rates(peers, "cpu")
-    for model, mm2 in (("he-nuclei", 50), ("he-nuclei-large", 5)):
+    for model, mm2 in (("he-nuclei", 50), ("he-nuclei-large", 8)):
         area_mm2 = support.write_dense_slide(slide := folder / f"{model}.tif", mm2)
         for precision in ("bf16", "fp32"):
             project = qpcells.new(folder / f"{model}-{precision}", slide).path
@@ -85,7 +85,7 @@ def time_peers(folder: Path, peers: list[str], chart: Path | None) -> None:
     rates = dict(sorted((ours | theirs).items(), key=lambda item: item[1]))
     header("", "CPU-s/mm²", "Times the fastest")
     for name, rate in rates.items():
-        row(name, f"{rate:.4g}", f"{rate / min(rates.values()):.3g}")
+        row(name, f"{rate:.4g}", f"{rate / min(rates.values()):,.1f}")
     if chart:
         figure = Figure((7, 0.32 * len(rates) + 0.8), layout="constrained")
         axes = figure.subplots()

@@ -316,3 +316,12 @@ def test_a_real_slide(tmp_path):
     assert 1500 < len(cells) < 4500
     assert shapely.is_valid(cells.outlines.shapes()).all()
     assert 10 < np.median(cells.measurements["Area µm^2"]) < 50
+
+
+def test_the_large_model_finds_the_true_nuclei_in_tiles_of_any_size(study, section):
+    runs = []
+    for tile_px in (512, None):
+        study.infer(model="he-nuclei-large", precision="fp32", tile_px=tile_px)
+        runs.append(study.cells())
+    assert f1(section[1], runs[0].index.xy_px, 6) > 0.9
+    assert np.abs(runs[0].outlines.vertices - runs[1].outlines.vertices).max() < 0.011

@@ -14,7 +14,6 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
 from qpcells.models.devices import choose_device
-from qpcells.models.finding import find_nuclei
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
 from qpcells.training.habits import HabitNetwork, HabitTask
@@ -201,16 +200,6 @@ def test_a_model_of_the_first_format_still_opens(tmp_path):
     del card["finds"]
     save_file(load_file(model.path), tmp_path / "m", {"qpcells": json.dumps(card)})
     assert open_model(tmp_path / "m").card == model.card
-
-
-def test_a_turned_network_finds_the_same_nuclei_upside_down(section):
-    device = choose_device("cpu", "fp32")
-    network = device.place(open_model("he-nuclei-large").finder().folded())
-    rgb = section[0][96:256, 96:288]
-    upright, turned = (find_nuclei(network, view, 0.35, device) for view in (rgb, rgb[::-1, ::-1]))
-    back = (192, 160) - np.roll(turned.outline_px, layout.RAYS // 2, axis=1)[::-1]
-    assert len(back) > 5
-    assert upright.outline_px == pytest.approx(back, abs=0.02)
 
 
 def test_a_habit_is_learned_apart_and_dropped():

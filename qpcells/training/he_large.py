@@ -67,9 +67,7 @@ def main(
         run.average_stages()
     else:
         style, widths = Style(240, 0.5, zoom=1.5), (32, 96, 192, 320)
-        run = he_nuclei.begin(
-            NAME, style, validation, work, device, widths=widths, depth=5, turned=True
-        )
+        run = he_nuclei.begin(NAME, style, validation, work, device, widths=widths, depth=5)
         run.stage(_shares(training, style, 0), steps, Schedule(64, weight_decay=0.05))
     folder = Path() if distil else SHIPPED_FOLDER
     he_nuclei.finish(run, out or folder / f"{run.name}{MODEL_SUFFIX}", training, validation)

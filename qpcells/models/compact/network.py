@@ -13,11 +13,8 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.layout import (
     CENTRE,
     CLASS_LOGITS,
-    LOG_RAYS,
     MARGIN_PX,
-    OFFSET,
     OUTPUT_MARGIN_PX,
-    RAYS,
 )
 from qpcells.models.finding import Finder, Nuclei
 
@@ -77,18 +74,11 @@ class CompactNetwork(Finder):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
     Only the coarsest level's depth is free, because the margins follow from kernels and depths.
-    With `turned`, cells are found in the mean of two views, half a turn apart.
     """
 
-    def __init__(
-        self,
-        classes: int,
-        widths: Sequence[int] = WIDTHS,
-        depth: int = _DEPTH,
-        turned: bool = False,
-    ) -> None:
+    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS, depth: int = _DEPTH) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth, "turned": turned}
+        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth}
         self.margin_px = MARGIN_PX + 16 * (depth - _DEPTH)
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
@@ -113,14 +103,7 @@ class CompactNetwork(Finder):
 
     def on_tiles(self, x: Tensor) -> Tensor:
         """Take tiles with `margin_px`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
-        trim_px = self.margin_px - OUTPUT_MARGIN_PX
-        output = self.forward(x, trim_px)
-        if self.options["turned"]:
-            other = self.forward(x.flip(2, 3), trim_px).flip(2, 3)
-            other[:, OFFSET] *= -1
-            other[:, LOG_RAYS] = other[:, LOG_RAYS].roll(RAYS // 2, dims=1)
-            output.lerp_(other, 0.5)
-        return output
+        return self.forward(x, self.margin_px - OUTPUT_MARGIN_PX)
 
     def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
         """Return a map of them, and how far inside the input it starts."""
