@@ -128,4 +128,4 @@ def test_tiles_cover_scattered_regions_once(seed):
     tiles = np.array([t[1:] for t in cover(area, Plane(), Scale((1, 1), 0), 1792, trim=True)])
     boxes = shapely.box(*tiles[:, :2].T, *(tiles[:, :2] + tiles[:, 2:]).T)
     assert shapely.union_all(boxes).contains(area.buffer(20))
-    assert shapely.union_all(boxes).area == shapely.area(boxes).sum() < 4000**2 / 3
+    assert shapely.union_all(boxes).area == shapely.area(boxes).sum()

@@ -91,14 +91,14 @@ def _snapped(shape: BaseGeometry) -> tuple[int, int, int, int]:
 
 
 def _boxes(part: BaseGeometry) -> list[tuple[int, int, int, int]]:
-    """Return one box around the part, or one for each group of pieces if those are far apart."""
+    """Return one box around the part, or one for each piece if they are small and far apart."""
 
     def cost(box: tuple[int, int, int, int]) -> int:
         return (box[2] - box[0] + 2 * MARGIN_PX) * (box[3] - box[1] + 2 * MARGIN_PX)
 
-    whole, pieces = _snapped(part), shapely.get_parts(part)
-    while True:  # boxes that meet become one, so that no ground is searched twice
-        boxes = [_snapped(piece) for piece in pieces]
-        pieces = shapely.get_parts(shapely.union_all(shapely.box(*np.array(boxes).T)))
-        if len(pieces) == len(boxes):
-            return boxes if sum(map(cost, boxes)) < cost(whole) else [whole]
+    whole, pieces = _snapped(part), [_snapped(piece) for piece in shapely.get_parts(part)]
+    if sum(map(cost, pieces)) >= cost(whole):
+        return [whole]
+    boxes = shapely.box(*np.array(pieces).T)
+    apart = shapely.union_all(boxes).area == shapely.area(boxes).sum()
+    return pieces if apart else [whole]
