@@ -203,19 +203,8 @@ def test_asap_files_are_a_dataset(tmp_path):
         read_dataset(tmp_path / "set")
 
 
-@pytest.fixture
-def limit(monkeypatch):
-    def steps(count):
-        def prepare(*arguments):
-            return replace(recipes.prepare(*arguments), most_steps=count, validations=1)
-
-        monkeypatch.setattr("qpcells.workflows.train.prepare", prepare)
-
-    return steps
-
-
 @pytest.mark.parametrize(
-    ("recipe", "steps", "smaller"),
+    ("recipe", "count", "smaller"),
     [
         ("unet", 80, {"crop_px": 32, "batch": 2}),
         ("fcn", 60, {"crop_px": 312, "rate": 2e-4}),
@@ -224,11 +213,11 @@ def limit(monkeypatch):
     ],
 )
 def test_each_recipe_learns_from_dots_and_runs_through_infer(
-    recipe, steps, smaller, limit, monkeypatch, tmp_path
+    recipe, count, smaller, steps, monkeypatch, tmp_path
 ):
     fast = point_task.SETTINGS["fast"]
     monkeypatch.setitem(fast, recipe, replace(fast[recipe], **smaller))
-    limit(steps)
+    steps(count)
     source = asap_folder(tmp_path / "set", side=100)
     trained = qpcells.train(
         source, tmp_path / recipe, recipe=recipe, pixel_size_um=0.5, device="cpu"
@@ -334,10 +323,10 @@ def test_a_count_is_placed_on_the_likeliest_cells(counted):
     assert too_many.known.sum() < field.known.sum() / 2
 
 
-def test_counts_alone_teach_a_detector(counted, limit, tmp_path):
+def test_counts_alone_teach_a_detector(counted, steps, tmp_path):
     """The starting model finds every nucleus, and only the counts say that fewer are meant."""
     study, counts, _ = counted
-    limit(120)
+    steps(120)
     trained = qpcells.train(study.path, tmp_path / "m", start="ihc-nuclei", device="cpu").models[0]
     assert trained.card.training["counted_cells"] in counts
     assert trained.score > trained.start_score

@@ -19,7 +19,7 @@ _GAIN = 3  # lets the corrections learn sooner than the layers beneath them
 _SHRINKAGE = 0.002
 
 
-def _with_outputs(
+def with_outputs(
     network: CompactNetwork, into: type[CompactNetwork], classes: int
 ) -> CompactNetwork:
     """Copy a network, cutting its last outputs off or adding some that are zero."""
@@ -38,13 +38,13 @@ class HabitNetwork(CompactNetwork):
     @classmethod
     def of(cls, network: CompactNetwork, habits: int) -> Self:
         classes = network.head.out_channels - CLASS_LOGITS.start
-        copy = _with_outputs(network, cls, classes + habits)
+        copy = with_outputs(network, cls, classes + habits)
         assert isinstance(copy, cls)
         copy.classes = classes
         return copy
 
     def plain(self) -> CompactNetwork:
-        return _with_outputs(self, CompactNetwork, self.classes)
+        return with_outputs(self, CompactNetwork, self.classes)
 
     def folded(self) -> CompactNetwork:  # type: ignore[override]
         return self.plain().folded()

@@ -22,7 +22,7 @@ from qpcells.models.devices import choose_device
 from qpcells.models.store import Model, ModelCard, save_model
 from qpcells.training.compact_task import CompactTask, Teacher
 from qpcells.training.fields import Field, FieldStore
-from qpcells.training.habits import HabitNetwork, HabitTask
+from qpcells.training.habits import HabitNetwork, HabitTask, with_outputs
 from qpcells.training.loop import Budget, History, fit
 from qpcells.training.optimiser import Schedule
 from qpcells.training.sampling import Sampler, Style
@@ -90,11 +90,9 @@ def data_rows(
 
 def one_class(start: Model) -> CompactNetwork:
     """Return a model's network with all its classes merged."""
-    network, weights = CompactNetwork(1), start.network().state_dict()
-    for key in ("head.weight", "head.bias"):
-        weights[key] = weights[key][: CLASS_LOGITS.start + 1]
-    network.load_state_dict(weights)
-    return network
+    network = start.network()
+    assert isinstance(network, CompactNetwork)
+    return with_outputs(network, CompactNetwork, 1)
 
 
 def _report(_: float, history: History) -> None:
