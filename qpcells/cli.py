@@ -1,6 +1,7 @@
 """The command line. The commands themselves are in `qpcells.commands`."""
 
 import gc
+import os
 from typing import Annotated
 
 import typer
@@ -42,6 +43,8 @@ def _options(
 def main() -> None:
     # Searching PyTorch's many objects for garbage, on import and on exit, costs over a second.
     gc.set_threshold(100_000)
+    # Three libraries bring an OpenBLAS each, whose threads would spin on every core as they start.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     try:
         app(prog_name="qpcells")
     finally:

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from qpcells import QpcellsError
 from qpcells.evaluation.matching import match_points
-from qpcells.models.compact import layout
+from qpcells.models.compact import bands, layout
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
-from qpcells.models.devices import choose_device
+from qpcells.models.devices import choose_device, cpu_has_bf16
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
 from qpcells.training.habits import HabitNetwork, HabitTask
@@ -26,17 +26,6 @@ def test_folding_changes_nothing():
     network, x = open_model("he-nuclei").network().eval(), torch.randn(1, 3, 64, 96)
     with torch.no_grad():
         assert torch.allclose(network.folded()(x), network(x), atol=2e-3)
-
-
-@pytest.mark.parametrize("shape", [(1, 3, 16, 16), (2, 3, 80, 208), (1, 3, 336, 176)])
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("bf16", 0.5)])
-def test_the_fast_convolutions_give_what_the_plain_ones_give(shape, precision, tolerance):
-    device = choose_device("cpu", precision)
-    network = device.place(open_model("he-nuclei").network().folded())
-    x = torch.randn(shape, generator=torch.manual_seed(0)).div(2).to(device.dtype)
-    plain = network(x)
-    with torch.inference_mode():
-        assert (network(x) - plain).abs().max() < tolerance
 
 
 @pytest.mark.parametrize("depth", [2, 5])
@@ -53,17 +42,23 @@ def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at(dept
     assert network.margin_px - 16 < seen.max() - margin - core < network.margin_px
 
 
-def test_trimming_changes_no_cell_that_decoding_looks_at():
-    torch.manual_seed(0)
-    network, reach = CompactNetwork(1).double().folded(), 5
-    x = torch.randn(1, 3, 256, 272, dtype=torch.float64)
-
-    def looked_at(output, margin_px):
-        cells = slice(margin_px // 4 - reach, reach - margin_px // 4)
-        return output[..., cells, cells]
-
-    whole = looked_at(network(x), layout.MARGIN_PX)
-    assert (looked_at(network.on_tiles(x), layout.OUTPUT_MARGIN_PX) - whole).abs().max() < 1e-12
+@pytest.mark.parametrize("shape", [(1, 16, 16), (2, 80, 208), (1, 336, 48)])
+@pytest.mark.parametrize("name", ["he-nuclei", "he-nuclei-large"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 2e-3), ("bf16", 0.5)])
+def test_bands_and_trimming_give_what_the_whole_network_gives(
+    shape, name, precision, tolerance, monkeypatch
+):
+    if precision == "bf16" and not cpu_has_bf16():
+        pytest.skip("this CPU has no bf16")
+    monkeypatch.setattr(bands, "_BAND_CELLS", 1)
+    network = choose_device("cpu", precision).place(open_model(name).network().folded())
+    sides = [side + 2 * network.margin_px for side in shape[1:]]
+    rgb = torch.randint(256, (shape[0], *sides, 3), generator=torch.manual_seed(0)).byte()
+    inset = (network.margin_px - layout.OUTPUT_MARGIN_PX) // layout.STRIDE_PX
+    whole = network(network.normalised(rgb))[..., inset:-inset, inset:-inset]
+    assert (network.on_tiles(rgb) - whole).abs().max() < tolerance
+    with torch.inference_mode():
+        assert (network.on_tiles(rgb) - whole).abs().max() < tolerance
 
 
 PLACES = np.array([[110.3, 120.9], [119.5, 121.2], [150, 150], [140.7, 104.1]], np.float32)

@@ -4,7 +4,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qpcells.models.finding import normalise
 from qpcells.models.points import NETWORKS, base, lsm, yollo
 from qpcells.models.points.fcn import Fcn
 
@@ -104,12 +103,10 @@ def test_tiles_do_not_change_the_points(recipe):
     if recipe == "yollo":
         network.head.bias[2] = 0
     margin = network.margin_px
-    x = normalise(
-        torch.randint(0, 256, (1, 32 + 2 * margin, 128 + 2 * margin, 3), dtype=torch.uint8)
-    )
+    rgb = torch.randint(0, 256, (1, 32 + 2 * margin, 128 + 2 * margin, 3), dtype=torch.uint8)
 
     def places(left, width):
-        (found,) = network.find(x[..., left : left + width + 2 * margin], 0.01, (left, 0))
+        (found,) = network.find(rgb[:, :, left : left + width + 2 * margin], 0.01, (left, 0))
         return (found.outline_px.mean(axis=1) + found.cell_px + (left, 0)).round(2).tolist()
 
     whole = places(0, 128)

@@ -122,25 +122,35 @@ def _area_and_length(ring: Floats) -> tuple[float, float]:
 
 @compiled
 def _convex_hull(ring: Floats) -> Floats:
-    """Return its corners anticlockwise, by Andrew's monotone chain."""
-    count = len(ring)
-    points = np.empty((3 * count, 2))  # the sorted ring, then the hull
-    # A ring is nearly two sorted runs, so inserting is quicker than a general sort.
+    """Return its corners anticlockwise, by Graham's scan around the mean vertex."""
+    count, start, x, y = len(ring), 0, 0.0, 0.0
     for i in range(count):
-        x, y, at = ring[i, 0], ring[i, 1], i
-        while at and (points[at - 1, 0] > x or (points[at - 1, 0] == x and points[at - 1, 1] > y)):
-            points[at, 0], points[at, 1] = points[at - 1, 0], points[at - 1, 1]
+        x, y = x + ring[i, 0], y + ring[i, 1]
+        if (ring[i, 0], ring[i, 1]) > (ring[start, 0], ring[start, 1]):
+            start = i
+    x, y = x / count, y / count
+    along_x, along_y = ring[start, 0] - x, ring[start, 1] - y
+    points = np.empty((count + 1, 3))
+    # Most rings are in this order already, so inserting is quicker than a general sort.
+    for at in range(count):
+        i = start + at - count
+        dx, dy = ring[i, 0] - x, ring[i, 1] - y
+        ahead, aside = dx * along_x + dy * along_y, dy * along_x - dx * along_y
+        share = ahead / (abs(ahead) + abs(aside) + 1e-300)
+        angle = 1 - share if aside >= 0 or at == 0 else 3 + share
+        while at > 1 and points[at - 1, 2] > angle:
+            for column in range(3):
+                points[at, column] = points[at - 1, column]
             at -= 1
-        points[at, 0], points[at, 1] = x, y
-    end = floor = count
-    for step in range(2 * count - 1):
-        i = min(step, 2 * count - 2 - step)
-        floor = end - 1 if step == count else floor
-        while end - floor >= 2 and _turn(points, end - 2, end - 1, i) < 1e-9:
+        points[at, 0], points[at, 1], points[at, 2] = ring[i, 0], ring[i, 1], angle
+    points[count, 0], points[count, 1] = ring[start, 0], ring[start, 1]
+    end = 1
+    for i in range(1, count + 1):
+        while end >= 2 and _turn(points, end - 2, end - 1, i) < 1e-9:
             end -= 1
         points[end, 0], points[end, 1] = points[i, 0], points[i, 1]
         end += 1
-    return points[count : end - 1]
+    return points[: end - 1]
 
 
 @compiled
@@ -168,7 +178,7 @@ def _enclosing_radius(hull: Floats) -> float:
             if i != a and i != b:
                 ia = _distance2(hull, i, hull[a, 0], hull[a, 1])
                 ib = _distance2(hull, i, hull[b, 0], hull[b, 1])
-                seen = (ia + ib - ab) / (2 * np.sqrt(ia * ib))
+                seen = (ia + ib - ab) * abs(ia + ib - ab) / (ia * ib)  # in the cosine's order
                 if seen > cosine:
                     c, cosine = i, seen
         if c < 0:

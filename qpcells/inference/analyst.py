@@ -77,7 +77,7 @@ class Abilities(NamedTuple):
     @classmethod
     def of(cls, detector: "Detector", workers: int) -> "Abilities":
         device, on_cpu = detector.device, detector.device.where.type == "cpu"
-        usual_px = default_tile_px(device.dtype.itemsize, workers) if on_cpu else GPU_TILE_PX
+        usual_px = default_tile_px(workers) if on_cpu else GPU_TILE_PX
         tile_px = min(usual_px, detector.largest_tile_px or usual_px)
         return cls(str(device), on_cpu, tile_px)
 

@@ -14,7 +14,7 @@ from qpcells.inference.detector import Detector, memory_explained
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import Device
-from qpcells.models.finding import Nuclei, normalise
+from qpcells.models.finding import Nuclei
 from qpcells.models.store import Model
 
 BATCH = 8
@@ -89,7 +89,7 @@ class _Feeder:
         if not self._forward or self._pixels.shape[1:] != tiles[0].shape:
             shape = (self._most, *tiles[0].shape)
             self._pixels = pixels = torch.zeros(shape, dtype=torch.uint8, device=device.where)
-            self._forward = lambda: network.on_tiles(normalise(pixels, device.dtype))
+            self._forward = lambda: network.on_tiles(pixels)
             if self._stream:
                 self._forward = _as_graph(self._forward)
         for slot, rgb in zip(self._pixels, tiles, strict=False):

@@ -15,7 +15,7 @@ from qpcells.inference.tiling import tiles_around
 from qpcells.models.compact.layout import MARGIN_PX
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.devices import Device
-from qpcells.models.finding import Finder, normalise
+from qpcells.models.finding import Finder
 from qpcells.models.hovernet.network import HoverNet
 from qpcells.models.resnet import cut_patches
 from qpcells.models.store import Model
@@ -72,8 +72,7 @@ class Classifier:
     def _logits(self, rgb: Rgb, xy_px: NDArray[np.float64]) -> torch.Tensor:
         where, dtype = self._device.where, self._device.dtype
         if isinstance(self._network, CompactNetwork | HoverNet):
-            x = normalise(torch.from_numpy(rgb)[None].to(where), dtype)
-            logits, inset = self._network.class_logits(x)
+            logits, inset = self._network.class_logits(torch.from_numpy(rgb)[None].to(where))
             shares = (xy_px - inset) / (np.array(rgb.shape[1::-1]) - 2 * inset)
             places = torch.from_numpy(2 * shares - 1).float().to(where)
             return functional.grid_sample(logits.float(), places[None, None], align_corners=False)[

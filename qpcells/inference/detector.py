@@ -9,7 +9,7 @@ from qpcells.core.errors import QpcellsError
 from qpcells.core.pixels import Rgb
 from qpcells.inference.tiling import REACH_PX
 from qpcells.models.devices import Device
-from qpcells.models.finding import Nuclei, normalise
+from qpcells.models.finding import Nuclei
 from qpcells.models.store import MESMER, Model
 
 
@@ -60,8 +60,8 @@ class Detector:
     def detect(self, rgb: Rgb, corner_px: tuple[int, int]) -> Nuclei:
         """Find the nuclei in a tile's core, which starts at `corner_px` and has a margin."""
         with memory_explained(self.device), torch.inference_mode():
-            x = normalise(torch.from_numpy(rgb)[None].to(self.device.where), self.device.dtype)
-            return self.network.find(x, self.threshold, corner_px)[0]
+            tiles = torch.from_numpy(rgb)[None].to(self.device.where)
+            return self.network.find(tiles, self.threshold, corner_px)[0]
 
 
 def make_detector(model: Model, device: Device) -> Detector:

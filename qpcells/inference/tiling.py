@@ -31,11 +31,9 @@ class Tile(NamedTuple):
     height: int
 
 
-def default_tile_px(bytes_per_value: int, workers: int) -> int:
-    """Larger tiles waste less on margins, until their activations outgrow the allocator's pools."""
-    if workers > 8:
-        return 1024
-    return 1792 if bytes_per_value == 2 else 1216
+def default_tile_px(workers: int) -> int:
+    """Larger tiles waste less on margins, but leave many workers idle at an image's end."""
+    return 2560 if workers <= 4 else 1792 if workers <= 8 else 1024
 
 
 def cover(

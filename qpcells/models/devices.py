@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from qpcells.core.errors import QpcellsError
+from qpcells.core.memory import reuse_freed_memory
 
 Network = TypeVar("Network", bound=torch.nn.Module)
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -21,6 +22,7 @@ class Device:
 
     def place(self, network: Network) -> Network:
         """Move a network here for inference, in our precision and with channels last."""
+        reuse_freed_memory()
         network.to(self.where, self.dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return network
 

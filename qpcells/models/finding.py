@@ -38,8 +38,11 @@ class Finder(nn.Module):
         """Return a copy for inference."""
         return copy.deepcopy(self).eval().requires_grad_(False)
 
-    def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
-        """Take tiles from `normalise`, with margins. `corner_px` is their core's in the slide."""
+    def normalised(self, rgb: Tensor) -> Tensor:
+        return normalise(rgb, next(self.parameters()).dtype)
+
+    def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
+        """Take (B, H, W, 3) bytes, with margins. `corner_px` is their core's in the slide."""
         raise NotImplementedError
 
 
@@ -54,9 +57,7 @@ def find_nuclei(folded: Finder, rgb: Rgb, threshold: float, device: Device) -> N
     margin = folded.margin_px
     pads = [(margin, margin + -side % ALIGN_PX) for side in rgb.shape[:2]]
     padded = torch.from_numpy(np.pad(rgb, [*pads, (0, 0)], constant_values=255))
-    (found,) = folded.find(
-        normalise(padded[None].to(device.where), device.dtype), threshold, (0, 0)
-    )
+    (found,) = folded.find(padded[None].to(device.where), threshold, (0, 0))
     return replace(
         found, outline_px=found.outline_px + found.cell_px[:, None], cell_px=0 * found.cell_px
     )

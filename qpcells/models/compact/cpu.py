@@ -1,10 +1,10 @@
-"""Folded convolutions with their ReLU, as fast as a CPU can run them.
+"""Folded, unpadded convolutions with their ReLU, as fast as a CPU can run them.
 
 A 3x3 one in fp32 uses Winograd's F(4x4, 3x3) (Lavin and Gray, 2016), which needs a quarter of the
 multiplications. oneDNN, which does the products, has no such algorithm for x86.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -28,50 +28,48 @@ _TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))
 
 
 def _one_dnn(
-    weight: Tensor,
-    bias: Tensor | None,
-    padding: Sequence[int],
-    stride: Sequence[int],
-    groups: int,
-    after: str,
+    weight: Tensor, bias: Tensor | None, stride: int, groups: int, after: str
 ) -> Callable[[Tensor], Tensor]:
     """These are the operators that `torch.compile` emits, without its minute of compiling."""
-    shape = (padding, stride, (1, 1), groups)
-    usual_input = (1, weight.shape[1] * groups, 1 if groups > 1 else 256, _PATCHES_AT_ONCE)
+    shape = ((0, 0), (stride, stride), (1, 1), groups)
+    usual_input = (1, weight.shape[1] * groups, 1 if groups > 1 else 64, _PATCHES_AT_ONCE)
     packed = torch.ops.mkldnn._reorder_convolution_weight(
         weight.contiguous(memory_format=torch.channels_last), *shape, usual_input
     )
-    return lambda x: torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *shape, after, [], "")
+
+    def run(picture: Tensor) -> Tensor:
+        x = picture.contiguous()[None].permute(0, 3, 1, 2)
+        y: Tensor = torch.ops.mkldnn._convolution_pointwise(x, packed, bias, *shape, after, [], "")
+        return y[0].permute(1, 2, 0)
+
+    return run
 
 
-def can_fuse(x: Tensor) -> bool:
-    usual = x.is_cpu and x.dtype in (torch.float32, torch.bfloat16)
+def can_fuse(weight: Tensor) -> bool:
+    usual = weight.is_cpu and weight.dtype in (torch.float32, torch.bfloat16)
     return usual and torch.is_inference_mode_enabled() and _ON_X86
 
 
-def fused(conv: nn.Conv2d) -> Callable[[Tensor], Tensor]:
-    """Return a function for `relu(conv(x))`, with channels last."""
+def fused(conv: nn.Conv2d, after: str = "relu") -> Callable[[Tensor], Tensor]:
+    """Return a function of (rows, columns, channels)."""
     assert conv.bias is not None
-    assert isinstance(conv.padding, tuple)
     if (conv.kernel_size, conv.stride, conv.weight.dtype) != ((3, 3), (1, 1), torch.float32):
-        return _one_dnn(conv.weight, conv.bias, conv.padding, conv.stride, 1, "relu")
+        return _one_dnn(conv.weight, conv.bias, conv.stride[0], 1, after)
     spread = _KERNEL_TRANSFORM @ conv.weight @ _KERNEL_TRANSFORM.T
     weight = spread.permute(2, 3, 0, 1).reshape(-1, conv.in_channels, 1, 1)
-    return partial(_winograd, _one_dnn(weight, None, (0, 0), (1, 1), 36, "none"), conv.bias.numpy())
+    return partial(_winograd, _one_dnn(weight, None, 1, 36, "none"), conv.bias.numpy())
 
 
 def _winograd(multiply: Callable[[Tensor], Tensor], bias: Floats, x: Tensor) -> Tensor:
-    count, channels, height, width = x.shape
-    pictures = x.permute(0, 2, 3, 1).contiguous().numpy()
-    result = torch.empty(count, height, width, len(bias))
-    patches = torch.empty(1, 1, _PATCHES_AT_ONCE, 36 * channels)
-    spread = patches.numpy().reshape(-1, 6, 6, channels)
-    for picture, target in zip(pictures, result.numpy(), strict=True):
-        for first in range(0, -(-height // 4) * -(-width // 4), _PATCHES_AT_ONCE):
-            _spread(picture, first, spread)
-            products = multiply(patches.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
-            _collect(products.reshape(-1, 6, 6, len(bias)), bias, first, target)
-    return result.permute(0, 3, 1, 2)
+    picture, height, width = x.contiguous().numpy(), x.shape[0] - 2, x.shape[1] - 2
+    result = torch.empty(height, width, len(bias))
+    patches = torch.zeros(1, _PATCHES_AT_ONCE, 36 * x.shape[2])
+    spread, count = patches.numpy().reshape(-1, 6, 6, x.shape[2]), -(-height // 4) * -(-width // 4)
+    for first in range(0, count, _PATCHES_AT_ONCE):
+        _spread(picture, first, spread[: count - first])
+        products = multiply(patches[:, : -(-(count - first) // 16) * 16]).numpy()
+        _collect(products.reshape(-1, 6, 6, len(bias)), bias, first, result.numpy())
+    return result
 
 
 @compiled
@@ -103,16 +101,16 @@ def _collect_six(a: Floats, b: Floats) -> None:
 def _spread(picture: Floats, first: int, patches: Floats) -> None:
     """Transform the 6x6 patches from number `first` on. Beyond the picture lies zero."""
     height, width, channels = picture.shape
-    across = -(-width // 4)
+    across = -(-(width - 2) // 4)
     patch = np.empty((6, 6, channels), np.float32)
     for number in range(len(patches)):
-        top, left = (first + number) // across * 4 - 1, (first + number) % across * 4 - 1
+        top, left = (first + number) // across * 4, (first + number) % across * 4
         for row in range(6):
-            if 0 <= top + row < height and 0 <= left <= width - 6:
+            if top + row < height and left <= width - 6:
                 _spread_six(picture[top + row, left : left + 6], patch[row])
                 continue
             edge = np.zeros((6, channels), np.float32)
-            for column in range(max(-left, 0), min(width - left, 6) * (0 <= top + row < height)):
+            for column in range(min(width - left, 6) * (top + row < height)):
                 edge[column] = picture[top + row, left + column]
             _spread_six(edge, patch[row])
         _spread_six(patch.reshape(6, -1), patches[number].reshape(6, -1))

@@ -7,9 +7,11 @@ of neighbours, so a tile's result does not depend on where the tile ends.
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qpcells.models.compact import layout
 from qpcells.models.compact.layout import OUTPUT_MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_PX
@@ -21,15 +23,16 @@ _VOTE_SIGMA_PX = 2.5
 _SHAPE_SHARPNESS = 3  # a loose vote counts for a nucleus, but would blur its outline
 _CLOSEST_PX = 3.0
 _LEAST_VOTE = 0.1
-_DIRECTIONS = torch.from_numpy(layout.RAY_DIRECTIONS).float()
+_CANDIDATES_IN_CACHE = 4096
+_DIRECTIONS = torch.from_numpy(layout.RAY_DIRECTIONS.T.copy()).float()
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 
 
 def _neighbourhood(reach: int, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Return the flat index steps, in raster order, and their (x, y) in pixels."""
-    axis = torch.arange(-reach, reach + 1, device=device)
-    dy, dx = (d.flatten() for d in torch.meshgrid(axis, axis, indexing="ij"))
-    return dy * width + dx, torch.stack([dx, dy], dim=1).float() * STRIDE_PX
+    """Return a column of flat index steps, in raster order, and columns of x and y in pixels."""
+    axis = torch.arange(-reach, reach + 1, device=device, dtype=torch.int32)
+    dy, dx = (d.reshape(-1, 1) for d in torch.meshgrid(axis, axis, indexing="ij"))
+    return dy * width + dx, torch.stack([dx, dy]).float() * STRIDE_PX
 
 
 def _ray_lengths(log_rays: Tensor) -> Tensor:
@@ -41,86 +44,111 @@ def _pick(table: Tensor, rows: Tensor) -> Tensor:
     return table.index_select(0, rows.flatten()).view(*rows.shape, *table.shape[1:])
 
 
+class _Votes(NamedTuple):
+    """A row for each neighbour and a column for each candidate: long rows are quick on a CPU."""
+
+    voters: Tensor
+    xy_px: Tensor
+    """(2, neighbours, candidates): the centres that they name, from the candidate's cell."""
+    agreement: Tensor
+    weight: Tensor
+
+    def sums(self) -> Tensor:
+        """Return three rows: each candidate's votes, and their weighted x and y."""
+        return torch.cat([self.weight.sum(dim=0)[None], (self.xy_px * self.weight).sum(dim=1)])
+
+
+def _votes(maps: Tensor, cells: Tensor, width: int) -> _Votes:
+    """`maps` has three rows: each cell's vote, and the x and y of its offset in pixels."""
+    steps, steps_px = _neighbourhood(_VOTE_REACH, width, maps.device)
+    voters = cells + steps
+    picked = maps.new_empty(3, voters.numel())
+    for source, target in zip(maps, picked, strict=True):
+        torch.index_select(source, 0, voters.flatten(), out=target)
+    picked = picked.view(3, *voters.shape)
+    xy = picked[1:].add_(steps_px)
+    dx, dy = xy - xy[:, len(steps) // 2, None]
+    agreement = dx.mul_(dx).addcmul_(dy, dy).mul_(-0.5 / _VOTE_SIGMA_PX**2).clamp_(min=-15).exp_()
+    return _Votes(voters, xy, agreement, picked[0].mul_(agreement))
+
+
 def decode(output: Tensor, threshold: float) -> list[Nuclei]:
     """Find the nuclei in the core of each tile's output, which includes `OUTPUT_MARGIN_PX`."""
     count, channels, height, width = output.shape
     grid = output.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
-    vote = grid[:, layout.CENTRE].float().sigmoid()
-    offset_x, offset_y = grid[:, layout.OFFSET].T.float().contiguous() * STRIDE_PX
+    maps = grid.new_empty(3, len(grid), dtype=torch.float32)
+    for channel, target in enumerate(maps):
+        target.copy_(grid[:, channel])
+    maps[layout.CENTRE].sigmoid_()
+    maps[layout.OFFSET] *= STRIDE_PX
 
     margin = OUTPUT_MARGIN_PX // STRIDE_PX
     rim = margin - _RIVAL_REACH
-    least = min(_LEAST_VOTE, threshold)
-    tiles, rows, columns = (vote.view(-1, height, width)[:, rim:-rim, rim:-rim] > least).nonzero().T
-    rows, columns = rows + rim, columns + rim
-    cells = (tiles * height + rows) * width + columns
+    likely = maps[layout.CENTRE].view(-1, height, width)[:, rim:-rim, rim:-rim]
+    likely = functional.pad(likely > min(_LEAST_VOTE, threshold), [rim] * 4)
+    cells = likely.flatten().nonzero()[:, 0].int()
+    parts = cells.split(_CANDIDATES_IN_CACHE) if cells.is_cpu else [cells]
+    sums = torch.cat([_votes(maps, part, width).sums() for part in parts], dim=1)
+    centre_px, score = sums[1:] / sums[0], sums[0] / layout.FULL_VOTE
 
-    steps, steps_px = _neighbourhood(_VOTE_REACH, width, grid.device)
-    voters = cells[:, None] + steps
-    x, y = _pick(offset_x, voters) + steps_px[:, 0], _pick(offset_y, voters) + steps_px[:, 1]
-    own = len(steps) // 2
-    miss2 = (x - x[:, own, None]).square_() + (y - y[:, own, None]).square_()
-    agreement = miss2.div_(-2 * _VOTE_SIGMA_PX**2).clamp_(min=-15).exp_()
-    votes = _pick(vote, voters) * agreement
-    total = votes.sum(dim=1)
-    centre_px = (
-        torch.stack([(votes * x).sum(dim=1), (votes * y).sum(dim=1)], dim=1) / total[:, None]
-    )
-    score = total / layout.FULL_VOTE
+    enough = (score >= threshold).nonzero()[:, 0]
+    cells, score, centre_px = _pick(cells, enough), _pick(score, enough), centre_px[:, enough]
+    place = torch.stack([cells % width, cells // width % height]) - margin
+    in_core = (place >= 0).all(dim=0)
+    in_core &= (place[0] < width - 2 * margin) & (place[1] < height - 2 * margin)
+    kept = _unrivalled(in_core.nonzero()[:, 0], cells, score, centre_px, grid, width)
 
-    kept = (score >= threshold).nonzero()[:, 0]
-    slot = torch.full((len(grid),), -1, device=grid.device)
-    slot[cells[kept]] = kept
-    # Most duplicates lie right beside a better cell, so a short look first saves most of the work.
-    for reach in (1, _RIVAL_REACH):
-        steps, steps_px = _neighbourhood(reach, width, grid.device)
-        rivals = _pick(slot, _pick(cells, kept)[:, None] + steps)
-        kept = kept[~_inside_a_rival(kept, rivals, steps_px, centre_px, score, grid, cells)]
-    cell_px = (torch.stack([columns[kept], rows[kept]], dim=1) - margin) * STRIDE_PX
-    core_px = torch.tensor([width, height], device=grid.device) * STRIDE_PX - 2 * OUTPUT_MARGIN_PX
-    in_core = ((cell_px >= 0) & (cell_px < core_px)).all(dim=1)
-    kept, cell_px = kept[in_core], cell_px[in_core]
-
-    shares = _pick(votes, kept) * _pick(agreement, kept) ** (_SHAPE_SHARPNESS - 1)
-    shares /= shares.sum(dim=1, keepdim=True)
-    agreed = (shares[:, None] @ _pick(grid, _pick(voters, kept)).float())[:, 0]
-    sharp_px = torch.stack([(shares * _pick(axis, kept)).sum(dim=1) for axis in (x, y)], dim=1)
-    spokes = _ray_lengths(agreed[:, layout.LOG_RAYS, None]) * _DIRECTIONS.to(grid.device)
+    cells = _pick(cells, kept)
+    votes = _votes(maps, cells, width)
+    shares = votes.weight * votes.agreement ** (_SHAPE_SHARPNESS - 1)
+    shares /= shares.sum(dim=0)
+    agreed = grid.new_zeros(len(cells), channels, dtype=torch.float32)
+    for voters, share in zip(votes.voters, shares, strict=True):
+        agreed.addcmul_(_pick(grid, voters).float(), share[:, None])
+    sharp_px = (votes.xy_px * shares).sum(dim=1) + STRIDE_PX / 2
+    rays = _ray_lengths(agreed[:, layout.LOG_RAYS])
+    corners = [
+        torch.addcmul(middle[:, None], rays, direction)
+        for middle, direction in zip(sharp_px, _DIRECTIONS.to(grid.device), strict=True)
+    ]
     found = [
         column.cpu().numpy()
         for column in (
-            cell_px,
-            spokes.add_(sharp_px[:, None] + STRIDE_PX / 2),
-            score[kept].clamp(max=1),
-            agreed[:, layout.CLASS_LOGITS].softmax(dim=1),
+            place.T[kept].long() * STRIDE_PX,
+            torch.stack(corners, dim=2),
+            _pick(score, kept).clamp(max=1),
+            agreed[:, layout.CLASS_LOGITS].T.softmax(dim=0).T,
         )
     ]
-    edges = tiles[kept].cpu().numpy().searchsorted(range(count + 1))
+    edges = cells.cpu().numpy().searchsorted([n * height * width for n in range(count + 1)])
     return [Nuclei(*(column[first:end] for column in found)) for first, end in pairwise(edges)]
 
 
-def _inside_a_rival(
-    tested: Tensor,
-    rivals: Tensor,
-    steps_px: Tensor,
-    centre_px: Tensor,
-    score: Tensor,
-    grid: Tensor,
-    cells: Tensor,
+def _unrivalled(
+    tested: Tensor, cells: Tensor, score: Tensor, centre_px: Tensor, grid: Tensor, width: int
 ) -> Tensor:
-    """Mark each tested candidate whose centre lies inside a better one of its `rivals`."""
-    lead = _pick(score, rivals.clamp(min=0)) - _pick(score, tested)[:, None]
-    better = (rivals >= 0) & ((lead > 0) | ((lead == 0) & (rivals < tested[:, None])))
-    row, step = better.nonzero().T.contiguous()
-    rival = _pick(rivals.flatten(), row * rivals.shape[1] + step)
-
-    apart = _pick(centre_px, _pick(tested, row)) - _pick(centre_px, rival) - _pick(steps_px, step)
-    dx, dy = apart.T.contiguous()
-    ray = (torch.atan2(dy, dx) * (layout.RAYS / (2 * math.pi))).round().long() % layout.RAYS
-    log_ray = _pick(
-        grid.flatten(), _pick(cells, rival) * grid.shape[1] + layout.LOG_RAYS.start + ray
-    )
-    reach_px = _ray_lengths(log_ray).clamp_(min=_CLOSEST_PX)
-    inside = torch.zeros(len(tested), dtype=torch.bool, device=grid.device)
-    inside[row[dx.square() + dy.square() < reach_px.square()]] = True
-    return inside
+    """Return those of the tested candidates whose centre lies inside no better one."""
+    device = grid.device
+    number = torch.zeros(len(grid), dtype=torch.int32, device=device)
+    number[cells] = torch.arange(len(cells), dtype=torch.int32, device=device)
+    scores = torch.zeros(len(grid), device=device)
+    scores[cells] = score
+    # Most duplicates lie right beside a better cell, so a short look first saves most of the work.
+    for reach in (1, _RIVAL_REACH):
+        steps, steps_px = _neighbourhood(reach, width, device)
+        around, own = _pick(cells, tested) + steps, _pick(score, tested)
+        theirs, earlier = _pick(scores, around), len(steps) // 2
+        better = torch.cat([theirs[:earlier] >= own, theirs[earlier:] > own])
+        step, column = better.nonzero().T.contiguous()
+        rival_cell = _pick(around.flatten(), step * len(tested) + column)
+        rival, loser = _pick(number, rival_cell), _pick(tested, column)
+        dx, dy = (
+            _pick(centre, loser) - _pick(centre, rival) - _pick(away[:, 0], step)
+            for centre, away in zip(centre_px, steps_px, strict=True)
+        )
+        ray = (torch.atan2(dy, dx) * (layout.RAYS / (2 * math.pi))).round_().long() % layout.RAYS
+        ray += rival_cell.long() * grid.shape[1] + layout.LOG_RAYS.start
+        reach_px = _ray_lengths(_pick(grid.flatten(), ray)).clamp_(min=_CLOSEST_PX)
+        inside = (dx.square() + dy.square() < reach_px.square()).float()
+        tested = tested[torch.zeros_like(own).index_add_(0, column, inside) == 0]
+    return tested

@@ -13,8 +13,8 @@ ALIGN_PX = 16
 MARGIN_PX = 96
 """Pixels further from a tile's core cannot influence its nuclei, at the usual depth."""
 
-OUTPUT_MARGIN_PX = 32
-"""The part of that margin that the network's last layers and the decoding still need."""
+OUTPUT_MARGIN_PX = 20
+"""The part of that margin that the decoding still needs."""
 
 RAYS = 32
 RAY_ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)

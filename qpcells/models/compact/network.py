@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from qpcells.models.compact import cpu
+from qpcells.models.compact import bands, cpu
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.layout import (
+    ALIGN_PX,
     CENTRE,
     CLASS_LOGITS,
     MARGIN_PX,
     OUTPUT_MARGIN_PX,
+    STRIDE_PX,
 )
 from qpcells.models.finding import Finder, Nuclei
 
@@ -35,14 +37,8 @@ class Unit(nn.Module):
             nn.init.constant_(self.norm.weight, 0.5)
 
     def forward(self, x: Tensor) -> Tensor:
-        if isinstance(self.norm, nn.Identity) and cpu.can_fuse(x):
-            return self._fused(x)
         y = self.norm(self.conv(x))
         return torch.relu_(y + x if self.residual else y)
-
-    @cached_property
-    def _fused(self) -> Callable[[Tensor], Tensor]:
-        return cpu.fused(self.conv)
 
     @torch.no_grad()
     def fold(self) -> None:
@@ -101,20 +97,50 @@ class CompactNetwork(Finder):
         output: Tensor = self.head(x4)
         return output
 
-    def on_tiles(self, x: Tensor) -> Tensor:
+    def on_tiles(self, rgb: Tensor) -> Tensor:
         """Take tiles with `margin_px`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
-        return self.forward(x, self.margin_px - OUTPUT_MARGIN_PX)
+        inset_px, weight = self.margin_px - OUTPUT_MARGIN_PX, self.head.weight
+        if not cpu.can_fuse(weight):
+            output = self.forward(self.normalised(rgb), inset_px - inset_px % ALIGN_PX)
+            return _trimmed(output, inset_px % ALIGN_PX // STRIDE_PX)
+        sides = [(side - 2 * inset_px) // STRIDE_PX for side in rgb.shape[1:3]]
+        output = weight.new_empty(len(rgb), *sides, len(weight))
+        for tile, target in zip(rgb, output, strict=True):
+            bands.fill(target, self._in_bands(tile), inset_px // STRIDE_PX)
+        return output.permute(0, 3, 1, 2)
 
-    def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
+    def _in_bands(self, tile: Tensor) -> bands.Map:
+        def pixels(rows: slice, columns: slice) -> Tensor:
+            return self.normalised(tile[None, rows, columns])[0].permute(1, 2, 0)
+
+        def through(part: nn.Module, x: bands.Map) -> bands.Map:
+            for conv in (m for m in part.modules() if isinstance(m, nn.Conv2d)):
+                x = bands.convolved(x, conv, self._fused[conv])
+            return x
+
+        x4 = bands.Remembered(through(self.down4, pixels), self.margin_px // 4, shared=True)
+        x8 = bands.Remembered(through(self.down8, x4), self.margin_px // 8, shared=True)
+        up8 = through(self.up8, bands.joined(through(self.down16, x8), x8))
+        return through(self.head, through(self.up4, bands.joined(up8, x4)))
+
+    @cached_property
+    def _fused(self) -> dict[nn.Conv2d, Callable[[Tensor], Tensor]]:
+        hidden = {unit.conv: cpu.fused(unit.conv) for unit in self._units()}
+        return hidden | {self.head: cpu.fused(self.head, "none")}
+
+    def _units(self) -> list[Unit]:
+        return [module for module in self.modules() if isinstance(module, Unit)]
+
+    def class_logits(self, rgb: Tensor) -> tuple[Tensor, int]:
         """Return a map of them, and how far inside the input it starts."""
-        return self(x)[:, CLASS_LOGITS], 0
+        return self.on_tiles(rgb)[:, CLASS_LOGITS], self.margin_px - OUTPUT_MARGIN_PX
 
-    def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
-        return decode(self.on_tiles(x), threshold)
+    def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
+        return decode(self.on_tiles(rgb), threshold)
 
     def folded(self) -> Self:
         """Return a copy for inference, with one convolution and one ReLU a unit."""
         network = super().folded()
-        for unit in [module for module in network.modules() if isinstance(module, Unit)]:
+        for unit in network._units():
             unit.fold()
         return network

@@ -157,18 +157,19 @@ class HoverNet(Finder):
                     setattr(chain, second, nn.Identity())
         return network
 
-    def _on_tiles(self, x: Tensor) -> tuple[Tensor, int]:
+    def _on_tiles(self, rgb: Tensor) -> tuple[Tensor, int]:
+        x = self.normalised(rgb)
         trim = int(self.mode == "original")  # it takes sides of 8n + 6
         output = self(x[..., trim : x.shape[2] - trim, trim : x.shape[3] - trim])
         return output, trim + INSET_PX[self.mode]
 
-    def class_logits(self, x: Tensor) -> tuple[Tensor, int]:
+    def class_logits(self, rgb: Tensor) -> tuple[Tensor, int]:
         """Return a map of them, and how far inside the input it starts."""
-        output, inset = self._on_tiles(x)
+        output, inset = self._on_tiles(rgb)
         return output[:, 5:], inset
 
-    def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
-        outputs, inset = self._on_tiles(x)
+    def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
+        outputs, inset = self._on_tiles(rgb)
         return [
             decode(o.float().cpu(), self.margin_px - inset, self.enlarge, threshold)
             for o in outputs

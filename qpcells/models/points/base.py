@@ -41,8 +41,8 @@ class PointNetwork(Finder):
         """Search one tile, margin and all. `corner_px` is its first pixel's place in the slide."""
         raise NotImplementedError
 
-    def find(self, x: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
-        margin, found = self.margin_px, []
+    def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
+        x, margin, found = self.normalised(rgb), self.margin_px, []
         disc = RAY_DIRECTIONS * MEMBRANE_UM / self.pixel_size_um
         for tile in x.split(1):
             xy, score = self.points(tile, threshold, (corner_px[0] - margin, corner_px[1] - margin))

@@ -1,0 +1,20 @@
+"""Tell the C library's allocator how we use memory."""
+
+import ctypes
+import platform
+from functools import cache
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Let each thread keep some tens of megabytes, for the rest of the process's life.
+
+    glibc would hand them back after every layer of a network, and clearing them anew costs a tenth
+    of the time. On Dask's workers it is set to hand back even sooner.
+    """
+    if platform.system() == "Linux" and hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
+        libc.mallopt(_TOP_PAD, 64 << 20)
