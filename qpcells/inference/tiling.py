@@ -89,14 +89,22 @@ def _snapped(shape: BaseGeometry) -> tuple[int, int, int, int]:
 
 
 def _boxes(part: BaseGeometry) -> list[tuple[int, int, int, int]]:
-    """Return one box around the part, or one for each piece if they are small and far apart."""
+    """Return boxes around the part's pieces, joined wherever they overlap or that saves work."""
 
-    def cost(box: tuple[int, int, int, int]) -> int:
-        return (box[2] - box[0] + 2 * MARGIN_PX) * (box[3] - box[1] + 2 * MARGIN_PX)
+    def cost(boxes: NDArray) -> NDArray:
+        return (boxes[..., 2:] - boxes[..., :2] + MARGIN_PX).prod(axis=-1)
 
-    whole, pieces = _snapped(part), [_snapped(piece) for piece in shapely.get_parts(part)]
-    if sum(map(cost, pieces)) >= cost(whole):
-        return [whole]
-    boxes = shapely.box(*np.array(pieces).T)
-    apart = shapely.union_all(boxes).area == shapely.area(boxes).sum()
-    return pieces if apart else [whole]
+    apart = np.empty((0, 4), int)
+    for box in map(np.array, map(_snapped, shapely.get_parts(part))):
+        while True:
+            both = np.hstack([np.minimum(apart, box)[:, :2], np.maximum(apart, box)[:, 2:]])
+            overlap = ((apart[:, :2] < box[2:]) & (box[:2] < apart[:, 2:])).all(axis=1)
+            near = np.flatnonzero(overlap | (cost(both) <= cost(apart) + cost(box)))
+            if not len(near):
+                break
+            box, apart = both[near[0]], np.delete(apart, near[0], axis=0)
+        apart = np.vstack([apart, box])
+    whole = _snapped(part)
+    return (
+        [whole] if cost(apart).sum() >= cost(np.array(whole)) else list(map(tuple, apart.tolist()))
+    )
