@@ -6,6 +6,7 @@ python -m benchmarks.speed [--peer stardist=PYTHON ...] [--device cuda]
 import argparse
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,6 +44,8 @@ def main() -> None:
     parser.add_argument("--rerun", action="store_true")
     options = parser.parse_args()
     how = ("--device", options.device, "--model", options.model)
+    on_cpu = options.device == "cpu"
+    infer = sys.executable, "-m", "benchmarks.clocked" if on_cpu else "qpcells", "infer"
     with tempfile.TemporaryDirectory() as name:
         slides = [Path(name, f"{number}.tif") for number in range(options.slides)]
         project = Path(name, "study")
@@ -61,14 +64,17 @@ def main() -> None:
                 shutil.rmtree(project)
                 qpcells("new", project, *slides)
                 for again in ("", "Again, ")[: 1 + options.rerun]:
-                    cost = qpcells("infer", project, *how, "--precision", precision)
+                    cost = measured(*infer, project, *how, "--precision", precision)
                     device, wrote = (
                         re.findall(p, cost.printed)[0] for p in (r"Device +(.*)", r"Wrote (.* mm²)")
                     )
-                    rate = (cost.cpu_s if options.device == "cpu" else cost.wall_s) / area_mm2
-                    ratios = (
+                    rate = (cost.cpu_s if on_cpu else cost.wall_s) / area_mm2
+                    ratios = [
                         f"{peer / rate:.2f} times as fast as {n}" for n, peer in peers.items()
-                    )
+                    ]
+                    if on_cpu:
+                        rest = 1 - float(cost.printed.split()[-1]) / cost.cpu_s
+                        ratios.append(f"{rest:.1%} outside the network")
                     print(
                         f"{again}{device}: {cost}",
                         f"{rate:.4f} s/mm²",
