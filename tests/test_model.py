@@ -1,6 +1,5 @@
 import json
 from dataclasses import asdict
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,8 +15,6 @@ from qpcells.models.compact.targets import compact_losses, make_targets, taught_
 from qpcells.models.devices import choose_device, cpu_has_bf16
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
-from qpcells.training.habits import HabitNetwork, HabitTask
-from qpcells.training.optimiser import Schedule
 
 WIDTHS = (8, 16, 24, 32)
 
@@ -197,18 +194,13 @@ def test_a_model_of_the_first_format_still_opens(tmp_path):
     assert open_model(tmp_path / "m").card == model.card
 
 
-def test_a_habit_is_learned_apart_and_dropped():
-    plain = CompactNetwork(2, WIDTHS)
-    network, rgb = HabitNetwork.of(plain, 2).eval(), torch.zeros(1, 64, 64, 3)
-    task = HabitTask(network, SimpleNamespace(class_counts=np.ones(2)), None, Schedule())
-    nothing = [
-        np.empty((0, width), kind) for width, kind in ((2, "f4"), (layout.RAYS, "f4"), (2, bool))
-    ]
-    for habit in (0, 1):
-        network.zero_grad()
-        targets = make_targets(
-            *([part] for part in nothing), np.ones((1, 16, 16), "f4"), habit=habit
-        )
-        sum(task.losses(network, (rgb, *targets), torch.float32).values()).backward()
-        assert (network.head.bias.grad[-2:] > 0).tolist() == [False, bool(habit)]
-    assert torch.equal(network.plain().head.weight, plain.head.weight)
+def test_new_classes_blend_the_old_and_leave_the_nuclei():
+    network, x = CompactNetwork(2, WIDTHS).eval(), torch.randn(1, 3, 32, 32)
+    old, new = (
+        network(x),
+        network.with_classes(torch.tensor([[0, 1], [0.5, 0.5], [1, 0]])).eval()(x),
+    )
+    *nuclei, first, second = old.unbind(1)
+    assert torch.allclose(
+        new, torch.stack([*nuclei, second, (first + second) / 2, first], 1), atol=1e-6
+    )

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 from qpcells.core.objects import SAME_NUCLEUS_UM
 from qpcells.evaluation.matching import match_points
-from qpcells.models.compact.layout import CLASS_LOGITS
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import Targets, compact_losses, taught_losses
 from qpcells.models.devices import Device
@@ -72,11 +71,8 @@ class CompactTask:
         rgb, *targets = batch
         with torch.autocast(rgb.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
             output = network(normalise(rgb, dtype))
-        return self.compared(output, rgb, Targets(*targets))
-
-    def compared(self, output: Tensor, rgb: Tensor, targets: Targets) -> dict[str, Tensor]:
         self._class_weights = self._class_weights.to(rgb.device)
-        losses = compact_losses(output, targets, self._class_weights)
+        losses = compact_losses(output, Targets(*targets), self._class_weights)
         return losses | taught_losses(output, self.teacher.output(rgb)) if self.teacher else losses
 
     def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
@@ -140,19 +136,10 @@ class Start:
             ]
         )
 
-    @torch.no_grad()
     def adapted(self, classes: Sequence[str]) -> CompactNetwork:
         """Return the network with the user's classes, each starting as a blend of the old ones."""
         blend = self._together / self._together.sum(axis=1, keepdims=True)
         for column, name in enumerate(self.model.card.classes):
             if name in classes:
                 blend[classes.index(name)] = np.eye(blend.shape[1])[column]
-        network, weights = (
-            CompactNetwork(len(classes), **self.model.card.network),
-            self.network.state_dict(),
-        )
-        for key in ("head.weight", "head.bias"):
-            rows = torch.tensordot(torch.from_numpy(blend).float(), weights[key][CLASS_LOGITS], 1)
-            weights[key] = torch.cat([weights[key][: CLASS_LOGITS.start], rows])
-        network.load_state_dict(weights)
-        return network
+        return self.network.with_classes(torch.from_numpy(blend).float())

@@ -33,8 +33,6 @@ class Field:
     count: int | None = None
     lean: float = 0
     """Added to the log-odds of a nucleus that its labels teach, to even out labellers' counts."""
-    habit: int = 0
-    """Fields whose labellers agree on what a nucleus is share a number."""
 
     @property
     def classes(self) -> NDArray[np.intp]:

@@ -1,6 +1,7 @@
 """Train the shipped `he-nuclei`: `python -m qpcells.training.he_nuclei DATA`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,6 +65,9 @@ SOURCES = {
 }
 
 
+_SHARES = {name: source.share for name, source in SOURCES.items()}
+
+
 def meanings(dataset: str) -> Mapping[str, Sequence[str]]:
     return {**MEANINGS, **SOURCES[dataset].own_meanings}
 
@@ -75,6 +79,15 @@ def split_images(data: Path) -> tuple[Images, Images]:
 
 def fields_of(training: Images, name: str, size_um: float = USUAL_PIXEL_UM) -> Iterator[Field]:
     return (load_field(i, size_um, list(CLASSES), meanings(name)) for i in training[name])
+
+
+def groups(
+    training: Images, style: Style, shares: Mapping[str, float], leans: Mapping[str, float]
+) -> Iterator[tuple[float, list[Field]]]:
+    """Yield each dataset's share of the crops, and its fields with their `Field.lean`."""
+    for name, share in shares.items():
+        fields = fields_of(training, name, USUAL_PIXEL_UM / style.zoom)
+        yield share, [replace(field, lean=leans.get(name, 0)) for field in fields]
 
 
 def sections(data: Path, names: Iterable[str], repeats: int) -> dict[str, list[Field]]:
@@ -121,7 +134,7 @@ def main(
     """Train he-nuclei from scratch, or go on from the checkpoint."""
     training, validation = split_images(data)
     run = begin("he-nuclei", Style(), validation, work, device)
-    run.stage([(s.share, fields_of(training, n)) for n, s in SOURCES.items()], steps, Schedule())
+    run.stage(groups(training, run.style, _SHARES, {}), steps, Schedule())
     finish(run, out, training, validation)
 
 

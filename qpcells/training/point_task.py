@@ -11,6 +11,8 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from qpcells.core.images import ImageType
+from qpcells.models.compact.layout import USUAL_PIXEL_UM
 from qpcells.models.devices import Device
 from qpcells.models.finding import normalise
 from qpcells.models.points import base, fcn
@@ -18,8 +20,8 @@ from qpcells.models.points.base import PointNetwork
 from qpcells.training.augment import adjust
 from qpcells.training.fields import Field, FieldStore
 from qpcells.training.loop import Validation
-from qpcells.training.optimiser import Schedule
-from qpcells.training.sampling import cut, turned
+from qpcells.training.optimiser import Schedule, make_optimisers
+from qpcells.training.sampling import Style, cut, disguise, turned
 from qpcells.training.validation import Validator
 
 EPOCH_STEPS = 200
@@ -39,6 +41,8 @@ class Settings:
     schedule: str = "constant"
     """Or `plateau`, which follows the validation loss, or `falling`, as for the compact network."""
     network: Mapping[str, Any] = field(default_factory=dict)
+    disguised: bool = False
+    """Whether crops get the compact network's artefacts and changes of stain, not the paper's."""
 
 
 SETTINGS = {
@@ -62,9 +66,13 @@ class PointSampler:
     """Picks a kind of region, then a region by area, then a place: half the time near a point."""
 
     def __init__(
-        self, store: FieldStore, kinds: Sequence[str], network: PointNetwork, crop_px: int
+        self, store: FieldStore, kinds: Sequence[str], network: PointNetwork, settings: Settings
     ) -> None:
-        self._store, self._network, self._crop_px = store, network, crop_px
+        self._store, self._network, self._crop_px = store, network, settings.crop_px
+        zoom = USUAL_PIXEL_UM / network.pixel_size_um
+        self._style = (
+            Style(settings.crop_px, 0.6, ImageType.IHC, zoom) if settings.disguised else None
+        )
         areas = np.array([f.rgb[..., 0].size if f.known is None else f.known.sum() for f in store])
         _, kind = np.unique(kinds, return_inverse=True)
         self._cumulative = np.cumsum(areas / np.maximum(np.bincount(kind, areas), 1)[kind])
@@ -82,7 +90,12 @@ class PointSampler:
         centre = self._place(field, rng) - turn.T @ (0.5, 0.5)
         rgb, xy, known = cut(field, centre, turn, side)
         near = xy[(np.abs(xy - side / 2) < side / 2 + _REACH_PX).all(axis=1)]
-        return [adjust(rgb, rng), *self._network.targets(near.astype(np.float32), known)]
+        if self._style:
+            rgb, visible = disguise(rgb, near, np.full(len(near), np.nan), self._style, rng)
+            near = near[visible]
+        else:
+            rgb = adjust(rgb, rng)
+        return [rgb, *self._network.targets(near.astype(np.float32), known)]
 
     def _place(self, field: Field, rng: Generator) -> NDArray[np.float64]:
         size = np.array(field.rgb.shape[1::-1])
@@ -125,6 +138,8 @@ class PointTask:
 
     def optimisers(self, dtype: torch.dtype) -> list[torch.optim.Optimizer]:
         weights, rate, kind = self.network.parameters(), self.settings.rate, self.settings.optimiser
+        if kind == "muon":
+            return make_optimisers(self.network, rate, Schedule.weight_decay, dtype)
         if kind == "adam":
             return [torch.optim.Adam(weights, rate, fused=True)]
         return [torch.optim.SGD(weights, rate, _MOMENTUM, nesterov=kind == "nesterov")]

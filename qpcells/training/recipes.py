@@ -201,7 +201,7 @@ def _points(setup: Setup, split: Split, device: Device, scratch: BinaryIO) -> Pr
         for field in setup.fields(placed):
             store.append(field)
         kinds = [surveyed.image.metadata.get("kind", "") for surveyed in images]
-        return PointSampler(store, kinds, network, settings.crop_px)
+        return PointSampler(store, kinds, network, settings)
 
     validator = _validator(setup, split.validation, _POINT_VALIDATION_UM2 / setup.pixel_size_um**2)
     task = PointTask(

@@ -30,7 +30,6 @@ class Crop(NamedTuple):
     known: NDArray[np.float32]
     """On the network's output grid."""
     lean: float = 0
-    habit: int = 0
 
 
 class Style(NamedTuple):
@@ -73,25 +72,18 @@ class Sampler:
         """Return (crops, H, W, 3) bytes and their targets."""
         rng = np.random.default_rng(key)
         drawn = (self.crop(rng) for _ in range(crops))
-        rgb, xy, rays, allowed, known, lean, habit = map(list, zip(*drawn, strict=True))
+        rgb, xy, rays, allowed, known, lean = map(list, zip(*drawn, strict=True))
         return torch.from_numpy(np.stack(rgb)), make_targets(
-            xy, rays, allowed, np.stack(known), lean, habit, TYPICAL_RADIUS_PX * self.style.zoom
+            xy, rays, allowed, np.stack(known), lean, TYPICAL_RADIUS_PX * self.style.zoom
         )
 
     def crop(self, rng: Generator) -> Crop:
         field, centre = self._place(rng)
-        crop_px, gentle_share, stain, zoom = self.style
-        rgb, xy, rays, allowed, known, *_ = warp(field, centre, _random_transform(rng), crop_px)
-        radius = np.nan_to_num(rays.mean(axis=1), nan=TYPICAL_RADIUS_PX * zoom)
-        rgb, visible = add_negatives(rgb, xy, radius, rng, stain, zoom)
-        strength = 0.3 if rng.random() < gentle_share else 1.0
-        if stain is ImageType.FLUORESCENCE:
-            rgb = relight(rgb, rng, strength)
-        else:
-            rgb = rescan(restain(rgb, rng, strength, stain), rng, strength, zoom)
-        return Crop(
-            rgb, xy[visible], rays[visible], allowed[visible], known, field.lean, field.habit
+        rgb, xy, rays, allowed, known, *_ = warp(
+            field, centre, _random_transform(rng), self.style.crop_px
         )
+        rgb, visible = disguise(rgb, xy, rays.mean(axis=1), self.style, rng)
+        return Crop(rgb, xy[visible], rays[visible], allowed[visible], known, field.lean)
 
     def _place(self, rng: Generator) -> tuple[Field, NDArray[np.float64]]:
         if len(self._rare) and rng.random() < _RARE_CROP_SHARE:
@@ -111,6 +103,19 @@ class Sampler:
         size = np.array(field.rgb.shape[1::-1])
         inset = np.minimum(0.35 * self.style.crop_px, 0.45 * size)
         return field, np.round(np.clip(centre, inset, size - inset))
+
+
+def disguise(
+    rgb: NDArray[np.uint8], xy_px: NDArray, radius_px: NDArray, style: Style, rng: Generator
+) -> tuple[NDArray[np.uint8], NDArray[np.bool_]]:
+    """Add artefacts and change the look. Also return which nuclei can still be seen."""
+    _, gentle_share, stain, zoom = style
+    radius = np.nan_to_num(radius_px, nan=TYPICAL_RADIUS_PX * zoom)
+    rgb, visible = add_negatives(rgb, xy_px, radius, rng, stain, zoom)
+    strength = 0.3 if rng.random() < gentle_share else 1.0
+    if stain is ImageType.FLUORESCENCE:
+        return relight(rgb, rng, strength), visible
+    return rescan(restain(rgb, rng, strength, stain), rng, strength, zoom), visible
 
 
 def turned(angle: float, rng: Generator) -> NDArray[np.float64]:

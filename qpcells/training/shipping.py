@@ -22,7 +22,6 @@ from qpcells.models.devices import choose_device
 from qpcells.models.store import Model, ModelCard, save_model
 from qpcells.training.compact_task import CompactTask, Teacher
 from qpcells.training.fields import Field, FieldStore
-from qpcells.training.habits import HabitNetwork, HabitTask, with_outputs
 from qpcells.training.loop import Budget, History, fit
 from qpcells.training.optimiser import Schedule
 from qpcells.training.sampling import Sampler, Style
@@ -92,7 +91,7 @@ def one_class(start: Model) -> CompactNetwork:
     """Return a model's network with all its classes merged."""
     network = start.network()
     assert isinstance(network, CompactNetwork)
-    return with_outputs(network, CompactNetwork, 1)
+    return network.with_classes(torch.eye(1, len(start.card.classes)))
 
 
 def _report(_: float, history: History) -> None:
@@ -126,7 +125,6 @@ class Training:
         steps: int,
         schedule: Schedule,
         teacher: Teacher | None = None,
-        habits: int = 0,
     ) -> None:
         """Train on groups of fields, each of which gets its share of the crops."""
         checkpoint = self.work / f"{self.name}-{len(self._stages) + 1}.checkpoint"
@@ -136,12 +134,8 @@ class Training:
                 (share, [store.append(f) for f in fields]) for share, fields in shares if share
             ]
             sampler = Sampler(store, self.style, groups)
-            network = HabitNetwork.of(self.network, habits) if habits else self.network
-            task = (HabitTask if habits else CompactTask)(
-                network, sampler, self.validator, schedule, teacher=teacher
-            )
+            task = CompactTask(self.network, sampler, self.validator, schedule, teacher=teacher)
             history = fit(task, Budget(steps), self.device, checkpoint, self.name, _report)
-        self.network = network.plain() if isinstance(network, HabitNetwork) else network
         logging.info("Stage %d: %s", len(self._stages) + 1, history.best)
         done = {"steps": history.step, "seconds": round(history.seconds), "losses": history.losses}
         self._stages.append(asdict(schedule) | done)

@@ -138,6 +138,15 @@ class CompactNetwork(Finder):
     def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
         return decode(self.on_tiles(rgb), threshold)
 
+    def with_classes(self, blend: Tensor) -> "CompactNetwork":
+        """Return a copy with a class for each row of `blend`, which mixes the old ones' logits."""
+        network, weights = CompactNetwork(len(blend), **self.options), self.state_dict()
+        for key in ("head.weight", "head.bias"):
+            rows = torch.tensordot(blend, weights[key][CLASS_LOGITS], 1)
+            weights[key] = torch.cat([weights[key][: CLASS_LOGITS.start], rows])
+        network.load_state_dict(weights)
+        return network
+
     def folded(self) -> Self:
         """Return a copy for inference, with one convolution and one ReLU a unit."""
         network = super().folded()

@@ -28,8 +28,6 @@ class Targets(NamedTuple):
     known: Tensor
     lean: Tensor
     """How far the centre logits should exceed what the labels say."""
-    habit: Tensor
-    """For each crop, the number of its labellers' habit."""
     cell_index: Tensor
     """This and the next three have a row for each grid cell near a nucleus."""
     weight: Tensor
@@ -71,7 +69,6 @@ def make_targets(
     allowed_classes: list[NDArray[np.bool_]],
     known: NDArray[np.float32],
     lean: Sequence[float] | float = 0,
-    habit: Sequence[int] | int = 0,
     click_radius_px: float = TYPICAL_RADIUS_PX,
 ) -> Targets:
     """Build the targets of a batch of square crops.
@@ -97,7 +94,6 @@ def make_targets(
         centre.reshape(known.shape),
         known * inner,
         np.full(len(known), lean, np.float32)[:, None, None],
-        np.full(len(known), habit, np.int64),
         near,
         weight,
         xy[owner] / STRIDE_PX - cell,
