@@ -67,7 +67,7 @@ def _winograd(multiply: Callable[[Tensor], Tensor], bias: Floats, x: Tensor) -> 
     spread, count = patches.numpy().reshape(-1, 6, 6, x.shape[2]), -(-height // 4) * -(-width // 4)
     for first in range(0, count, _PATCHES_AT_ONCE):
         _spread(picture, first, spread[: count - first])
-        products = multiply(patches[:, : -(-(count - first) // 16) * 16]).numpy()
+        products = multiply(patches).numpy()  # for another shape, oneDNN would repack the weights
         _collect(products.reshape(-1, 6, 6, len(bias)), bias, first, result.numpy())
     return result
 
