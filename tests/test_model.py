@@ -13,6 +13,7 @@ from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
 from qpcells.models.devices import choose_device, cpu_has_bf16
+from qpcells.models.finding import find_nuclei
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
 
@@ -49,6 +50,7 @@ def test_bands_and_trimming_give_what_the_whole_network_gives(
         pytest.skip("this CPU has no bf16")
     monkeypatch.setattr(bands, "_BAND_CELLS", 1)
     network = choose_device("cpu", precision).place(open_model(name).network().folded())
+    network.options["turned"] = False
     sides = [side + 2 * network.margin_px for side in shape[1:]]
     rgb = torch.randint(256, (shape[0], *sides, 3), generator=torch.manual_seed(0)).byte()
     inset = (network.margin_px - layout.OUTPUT_MARGIN_PX) // layout.STRIDE_PX
@@ -204,3 +206,13 @@ def test_new_classes_blend_the_old_and_leave_the_nuclei():
     assert torch.allclose(
         new, torch.stack([*nuclei, second, (first + second) / 2, first], 1), atol=1e-6
     )
+
+
+def test_a_turned_network_finds_the_same_nuclei_upside_down(section):
+    device = choose_device("cpu", "fp32")
+    network = device.place(open_model("he-nuclei-large").finder().folded())
+    rgb = section[0][96:256, 96:288]
+    upright, turned = (find_nuclei(network, view, 0.35, device) for view in (rgb, rgb[::-1, ::-1]))
+    back = (192, 160) - np.roll(turned.outline_px, layout.RAYS // 2, axis=1)[::-1]
+    assert len(back) > 5
+    assert upright.outline_px == pytest.approx(back, abs=0.02)

@@ -43,7 +43,9 @@ def main(
         schedule = Schedule(96, weight_decay=0.02)
     else:
         style, widths = Style(240, 0.5, zoom=1.5), (32, 96, 192, 320)
-        run = he_nuclei.begin(NAME, style, validation, work, device, widths=widths, depth=5)
+        run = he_nuclei.begin(
+            NAME, style, validation, work, device, widths=widths, depth=5, turned=True
+        )
         teacher, schedule = None, Schedule(64, weight_decay=0.05)
     run.stage(he_nuclei.groups(training, run.style, _SHARES, _LEANS), steps, schedule, teacher)
     folder = Path() if distil else SHIPPED_FOLDER

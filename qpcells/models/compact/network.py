@@ -14,8 +14,11 @@ from qpcells.models.compact.layout import (
     ALIGN_PX,
     CENTRE,
     CLASS_LOGITS,
+    LOG_RAYS,
     MARGIN_PX,
+    OFFSET,
     OUTPUT_MARGIN_PX,
+    RAYS,
     STRIDE_PX,
 )
 from qpcells.models.finding import Finder, Nuclei
@@ -70,11 +73,18 @@ class CompactNetwork(Finder):
     """Maps (B, 3, H, W) pixels from `normalise` to the (B, C, H/4, W/4) grid of `layout`.
 
     Only the coarsest level's depth is free, because the margins follow from kernels and depths.
+    With `turned`, cells are found in the mean of two views, half a turn apart.
     """
 
-    def __init__(self, classes: int, widths: Sequence[int] = WIDTHS, depth: int = _DEPTH) -> None:
+    def __init__(
+        self,
+        classes: int,
+        widths: Sequence[int] = WIDTHS,
+        depth: int = _DEPTH,
+        turned: bool = False,
+    ) -> None:
         super().__init__()
-        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth}
+        self.options: dict[str, Any] = {"widths": list(widths), "depth": depth, "turned": turned}
         self.margin_px = MARGIN_PX + 16 * (depth - _DEPTH)
         w2, w4, w8, w16 = widths
         self.down4 = nn.Sequential(Unit(3, w2, 4, 2), Unit(w2, w4, 3, 2), *_blocks(w4, 1))
@@ -99,6 +109,15 @@ class CompactNetwork(Finder):
 
     def on_tiles(self, rgb: Tensor) -> Tensor:
         """Take tiles with `margin_px`, and spend no work on output beyond `OUTPUT_MARGIN_PX`."""
+        output = self._one_view(rgb)
+        if self.options["turned"]:
+            other = self._one_view(rgb.flip(1, 2)).flip(2, 3)
+            other[:, OFFSET] *= -1
+            other[:, LOG_RAYS] = other[:, LOG_RAYS].roll(RAYS // 2, dims=1)
+            output.lerp_(other, 0.5)
+        return output
+
+    def _one_view(self, rgb: Tensor) -> Tensor:
         inset_px, weight = self.margin_px - OUTPUT_MARGIN_PX, self.head.weight
         if not cpu.can_fuse(weight):
             output = self.forward(self.normalised(rgb), inset_px - inset_px % ALIGN_PX)
