@@ -206,8 +206,8 @@ def test_asap_files_are_a_dataset(tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "count", "smaller"),
     [
-        ("unet", 80, {"crop_px": 32, "batch": 2}),
-        ("fcn", 60, {"crop_px": 312, "rate": 2e-4}),
+        ("unet", 50, {"crop_px": 48, "batch": 4, "rate": 0.01}),
+        ("fcn", 30, {"crop_px": 148, "lone_crop_px": 300, "rate": 0.01}),
         ("yollo", 80, {"crop_px": 48, "batch": 2}),
         ("lsm", 150, {"batch": 8}),
     ],

@@ -112,3 +112,15 @@ def test_tiles_do_not_change_the_points(recipe):
     whole = places(0, 128)
     assert whole
     assert np.allclose(sorted(places(0, 64) + places(64, 64)), sorted(whole), atol=0.02)
+
+
+def test_a_small_crop_trains_the_fcn_as_its_patches_would_at_first():
+    torch.manual_seed(0)
+    network, x = Fcn().folded(), torch.randn(1, 3, 292, 292)
+    small = x[..., 92:-92, 92:-92]
+    assert torch.allclose(network(small), network(x), atol=1e-4)
+    point = np.array([[149.0, 139.0]], np.float32)
+    (whole,) = network.targets(point, np.ones((292, 292), bool))
+    (near,) = network.targets(point - 92, np.ones((108, 108), bool))
+    assert np.array_equal(whole, near)
+    assert len(np.unique(whole)) > 1

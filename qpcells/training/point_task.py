@@ -27,6 +27,7 @@ from qpcells.training.validation import Validator
 EPOCH_STEPS = 200
 _PATIENCE_EPOCHS, _PLATEAU_FACTOR, _PLATEAU_BATCHES = 25, 0.75, 4
 _MOMENTUM = 0.9
+_LONE_CROP_STEPS = 6
 _REACH_PX = 16  # beyond a crop, within which a point still marks it
 THRESHOLDS = tuple(round(0.05 * step, 2) for step in range(1, 19))
 
@@ -43,6 +44,8 @@ class Settings:
     network: Mapping[str, Any] = field(default_factory=dict)
     disguised: bool = False
     """Whether crops get the compact network's artefacts and changes of stain, not the paper's."""
+    lone_crop_px: int | None = None
+    """Every `_LONE_CROP_STEPS`, one crop of this size stands for the batch."""
 
 
 SETTINGS = {
@@ -53,9 +56,8 @@ SETTINGS = {
         "lsm": Settings(27, 32, "nesterov", 0.05, 1000 * EPOCH_STEPS),
     },
     "fast": {
-        # A larger crop gives the FCN 48 x 48 labels for twenty times the cost of one.
-        "fcn": Settings(472, 1, "adam", 1e-4, 20_000, "falling", {"dense": False}),
-        "unet": Settings(96, 4, "adam", 5e-4, 20_000, "falling", {"dropout": 0.0}),
+        "fcn": Settings(196, 6, "muon", 2e-3, 20_000, "falling", {"dense": False}, True, 380),
+        "unet": Settings(96, 12, "muon", 3e-3, 20_000, "falling", {"dropout": 0.0}, True),
         "yollo": Settings(96, 8, "adam", 1e-3, 20_000, "falling"),
         "lsm": Settings(54, 32, "adam", 5e-4, 40_000, "falling", {"dropout": 0.1}),
     },
@@ -68,7 +70,7 @@ class PointSampler:
     def __init__(
         self, store: FieldStore, kinds: Sequence[str], network: PointNetwork, settings: Settings
     ) -> None:
-        self._store, self._network, self._crop_px = store, network, settings.crop_px
+        self._store, self._network, self._settings = store, network, settings
         zoom = USUAL_PIXEL_UM / network.pixel_size_um
         self._style = (
             Style(settings.crop_px, 0.6, ImageType.IHC, zoom) if settings.disguised else None
@@ -77,17 +79,20 @@ class PointSampler:
         _, kind = np.unique(kinds, return_inverse=True)
         self._cumulative = np.cumsum(areas / np.maximum(np.bincount(kind, areas), 1)[kind])
 
-    def batch(self, key: Sequence[int], crops: int) -> list[Tensor]:
+    def batch(self, key: Sequence[int]) -> list[Tensor]:
         rng = np.random.default_rng(key)
-        parts = zip(*(self._crop(rng) for _ in range(crops)), strict=True)
+        sides = [self._settings.crop_px] * self._settings.batch
+        if self._settings.lone_crop_px and key[-1] % _LONE_CROP_STEPS == 0:
+            sides = [self._settings.lone_crop_px]
+        parts = zip(*(self._crop(side, rng) for side in sides), strict=True)
         return [torch.from_numpy(np.stack(part)) for part in parts]
 
-    def _crop(self, rng: Generator) -> list[NDArray]:
+    def _crop(self, side: int, rng: Generator) -> list[NDArray]:
         number = np.searchsorted(self._cumulative, rng.random() * self._cumulative[-1], "right")
-        field, side = self._store.field(int(number)), self._crop_px
+        field = self._store.field(int(number))
         turn = turned(rng.uniform(0, 2 * np.pi), rng)
         # The pixel that a lone FCN patch labels lies half a pixel off its centre.
-        centre = self._place(field, rng) - turn.T @ (0.5, 0.5)
+        centre = self._place(field, side, rng) - turn.T @ (0.5, 0.5)
         rgb, xy, known = cut(field, centre, turn, side)
         near = xy[(np.abs(xy - side / 2) < side / 2 + _REACH_PX).all(axis=1)]
         if self._style:
@@ -97,9 +102,9 @@ class PointSampler:
             rgb = adjust(rgb, rng)
         return [rgb, *self._network.targets(near.astype(np.float32), known)]
 
-    def _place(self, field: Field, rng: Generator) -> NDArray[np.float64]:
+    def _place(self, field: Field, side: int, rng: Generator) -> NDArray[np.float64]:
         size = np.array(field.rgb.shape[1::-1])
-        if self._crop_px == fcn.PATCH_PX:  # one label a crop, so its three classes take turns
+        if side == fcn.PATCH_PX:  # one label a crop, so its three classes take turns
             rings = [(0, base.BODY_UM), (base.BODY_UM, base.MEMBRANE_UM), None]
             if (ring := rings[rng.integers(3)]) is None or not len(field.xy_px):
                 return rng.random(2) * size
@@ -108,7 +113,7 @@ class PointSampler:
                 rng.uniform(0, 2 * np.pi),
             )
             return rng.choice(field.xy_px) + radius * np.array([np.cos(angle), np.sin(angle)])
-        labelled_px = self._crop_px - (fcn.PATCH_PX if isinstance(self._network, fcn.Fcn) else 0)
+        labelled_px = side - (fcn.patch_px(side) if isinstance(self._network, fcn.Fcn) else 0)
         centre = rng.random(2) * size
         if len(field.xy_px) and rng.random() < 0.5:
             centre = rng.choice(field.xy_px) + rng.uniform(-0.4, 0.4, 2) * labelled_px
@@ -125,7 +130,7 @@ class PointTask:
     settings: Settings
 
     def batch(self, key: Sequence[int]) -> Sequence[Tensor]:
-        return self.sampler.batch(key, self.settings.batch)
+        return self.sampler.batch(key)
 
     def losses(
         self, network: nn.Module, batch: Sequence[Tensor], dtype: torch.dtype
@@ -164,7 +169,7 @@ class PointTask:
         where, total = next(self.network.parameters()).device, 0.0
         self.network.eval()
         for number in range(_PLATEAU_BATCHES):
-            batch = [part.to(where) for part in self.held_out.batch([number], self.settings.batch)]
+            batch = [part.to(where) for part in self.held_out.batch([number])]
             total += self.losses(self.network, batch, torch.float32)["points"].item()
         self.network.train()
         return total
