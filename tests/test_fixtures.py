@@ -114,7 +114,8 @@ def test_project_file(path):
 
 
 @projects
-def test_objects_and_state(path):
+def test_objects_and_state(path, monkeypatch):
+    monkeypatch.setattr(document, "PACK_FROM_BYTES", math.inf)
     colours = {**DEFAULT_CLASSES, **Project(path).classes()}
     for data, expected in saved_images(path):
         assert data.type_constant == expected["imageType"]

@@ -1,6 +1,7 @@
 """Everything that qpcells does with a data file's bytes."""
 
 import io
+import math
 from pathlib import Path
 
 from qpcells.projects.checking import fingerprint
@@ -10,7 +11,7 @@ from qpcells.projects.qpdata import document
 
 def exercise(content, packed):
     """Return whether the bytes were accepted. Anything but a clean refusal raises."""
-    usual, document.PACK_FROM_BYTES = document.PACK_FROM_BYTES, 0 if packed else len(content) + 1
+    usual, document.PACK_FROM_BYTES = document.PACK_FROM_BYTES, 0 if packed else math.inf
     try:
         data = document.DataFile.parse(io.BytesIO(content), Path("data.qpdata"))
         written = io.BytesIO()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,7 +43,7 @@ IMAGE_TYPES = {
     ImageType.FLUORESCENCE: "FLUORESCENCE",
 }
 PACK_FROM_BYTES = 500_000
-"""A smaller file parses faster than the compiled loops load."""
+"""A smaller file parses faster than the compiled loops load. Once loaded, they win from a tenth."""
 
 _PARSED_BATCH = 4096
 
@@ -77,7 +78,7 @@ class DataFile:
     @classmethod
     def parse(cls, file: BinaryIO, path: Path) -> "DataFile":
         """Read from an open file, which must stay open while detections are used."""
-        large = file.seek(0, os.SEEK_END) >= PACK_FROM_BYTES
+        large = file.seek(0, os.SEEK_END) >= PACK_FROM_BYTES / (10 if "numba" in sys.modules else 1)
         try:
             return cls(read_stream(file, is_detection if large else None), path)
         except DamagedStreamError as error:
