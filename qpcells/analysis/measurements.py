@@ -44,19 +44,13 @@ def density_tables(stains: Stains) -> Floats:
     return np.stack([optical_density(level) for level in stains.background])
 
 
-def unmixed(densities: Floats, stains: Stains) -> dict[str, NDArray[np.floating]]:
-    """Turn (..., 3) densities into each stain's. That is linear, so it can follow averaging."""
-    amounts = np.moveaxis(densities @ np.linalg.pinv(stains.matrix()), -1, 0).astype(np.float32)
-    return {name: a for name, a in zip(stains.names, amounts, strict=False) if name != "Residual"}
-
-
 def measure_stains(
     vertices: Floats, offsets: NDArray[np.int64], rgb: Rgb, stains: Stains
 ) -> dict[str, NDArray[np.floating]]:
     """Return each stain's mean optical density inside rings, given in the picture's pixels."""
     sums = _density_sums(vertices, offsets, rgb, density_tables(stains))
     means = sums[:, :3] / np.where(sums[:, 3:] > 0, sums[:, 3:], np.nan)
-    return {f"{name}: Mean": values for name, values in unmixed(means, stains).items()}
+    return {f"{name}: Mean": values for name, values in stains.amounts(means).items()}
 
 
 @compiled

@@ -31,6 +31,11 @@ class Stains:
             rows = np.vstack([rows, np.cross(rows[0], rows[1])])
         return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True))
 
+    def amounts(self, densities: NDArray[np.floating]) -> dict[str, NDArray[np.floating]]:
+        """Turn (..., 3) densities into each stain's. That is linear, so it can follow averaging."""
+        each = np.moveaxis(densities @ np.linalg.pinv(self.matrix()), -1, 0).astype(np.float32)
+        return {name: a for name, a in zip(self.names, each, strict=False) if name != "Residual"}
+
     @property
     def usable(self) -> bool:
         """Whether colours can be unmixed with it at all."""

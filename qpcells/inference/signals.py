@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpcells.analysis.compartments import NAMES, Compartments
-from qpcells.analysis.measurements import density_tables, unmixed
+from qpcells.analysis.measurements import density_tables
 from qpcells.core.cells import Cells
 from qpcells.core.errors import QpcellsError
 from qpcells.core.objects import Plane
@@ -90,7 +90,7 @@ def compartment_means(cells: Cells, slide: Slide, signals: Signals) -> Means:
             cv2.split(slide.read(scale, plane, *box)), density_tables(signals), strict=True
         )
         densities = [pixels.means(cv2.LUT(colour, table)) for colour, table in colours]
-        return unmixed(np.stack(densities, axis=-1), signals)
+        return signals.amounts(np.stack(densities, axis=-1))
     wanted = {*signals.measured, *([] if signals.background is None else [signals.background])}
     means = {c: pixels.means(slide.read_channel(c, scale, plane, *box)) for c in sorted(wanted)}
     if signals.background is not None:

@@ -101,8 +101,8 @@ class Call:
 
     def above_glass(self, stains: Stains, glass: NDArray[np.floating]) -> "Call":
         """Raise the thresholds by the DAB that bare glass seems to have, if it is not white."""
-        amounts = np.log10(np.divide(stains.background, glass)) @ np.linalg.pinv(stains.matrix())
-        haze = max(round(float(amounts[stains.names.index(_dab_of(stains))]), 3), 0)
+        amounts = stains.amounts(np.log10(np.divide(stains.background, glass)))
+        haze = max(round(float(amounts[_dab_of(stains)]), 3), 0)
         return replace(self, thresholds=[round(level + haze, 3) for level in self.thresholds])
 
     def colours(self, classes: Sequence[str]) -> dict[str, tuple[int, int, int]]:
