@@ -113,7 +113,8 @@ def _runner(network: Any, side: int, cuda: bool) -> tuple[Run, int]:
     kind = {"device": "cuda", "dtype": torch.float16} if cuda else {"dtype": torch.float32}
     first = next(m for m in network.modules() if isinstance(m, torch.nn.Conv2d))
     x = torch.rand((4096 // side) ** 2 if cuda else 1, side, side, first.in_channels, **kind)
-    network.eval().to(**kind, memory_format=torch.channels_last)
+    # TIAToolbox overrides `to` with one that takes no memory format.
+    torch.nn.Module.to(network.eval(), **kind, memory_format=torch.channels_last)
     return lambda: (network(x.permute(0, 3, 1, 2)), cuda and torch.cuda.synchronize()), len(x)
 
 
