@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from qpcells import __version__
 from qpcells.core.errors import QpcellsError
+from qpcells.core.memory import reuse_freed_memory
 from qpcells.core.threads import usable_cores
 from qpcells.inference.analyst import Abilities, Analyst, Crew, Job
 from qpcells.inference.planning import ImagePlan
@@ -100,6 +101,7 @@ class Cluster:
         self._address, self._jobs, self._device = address.strip(), jobs, (device, precision)
         self._run, self._resources = uuid.uuid4().hex, ExitStack()
         self._client: Any = None
+        reuse_freed_memory()  # every worker waits for the merging and writing here
 
     def __str__(self) -> str:
         return f"the workers of {self._address}"
