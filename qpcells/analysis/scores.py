@@ -117,8 +117,10 @@ class Population:
                 AREA,
             )
         yield from self._ratios(kept)
+        classes = self.classes[kept]
         for name, members in self.groups.items() if area_mm2 >= field_mm2 else ():
-            peak = fullest(self.xy_um[kept[members[self.classes[kept]]]], radius_of(field_mm2))
+            places = self.xy_um.take(kept.compress(members.take(classes)), axis=0)
+            peak = fullest(places, radius_of(field_mm2))
             yield Score(
                 f"{name} in the fullest field",
                 "fullest field",

@@ -128,12 +128,13 @@ def _centroids(vertices: NDArray[np.float32], offsets: NDArray[np.int64]) -> NDA
         # Measuring from a corner keeps the precision far from the origin.
         left, top = np.float64(ring[0, 0]), np.float64(ring[0, 1])
         area = x = y = mean_x = mean_y = 0.0
+        x1 = y1 = 0.0
         for i in range(len(ring)):
-            x0, y0 = ring[i - 1, 0] - left, ring[i - 1, 1] - top
-            x1, y1 = ring[i, 0] - left, ring[i, 1] - top
+            x0, y0, x1, y1 = x1, y1, ring[i, 0] - left, ring[i, 1] - top
             cross = x0 * y1 - x1 * y0
             area, x, y = area + cross, x + (x0 + x1) * cross, y + (y0 + y1) * cross
-            mean_x, mean_y = mean_x + x1 / len(ring), mean_y + y1 / len(ring)
+            mean_x, mean_y = mean_x + x1, mean_y + y1
+        mean_x, mean_y = mean_x / len(ring), mean_y / len(ring)
         if abs(area) > 1e-9:
             mean_x, mean_y = x / (3 * area), y / (3 * area)
         centroids[row, 0], centroids[row, 1] = left + mean_x, top + mean_y

@@ -7,6 +7,15 @@ from qpcells.core.compiled import compiled
 
 
 @compiled
+def copy_bytes(
+    source: NDArray[np.uint8], start: int, target: NDArray[np.uint8], at: int, length: int
+) -> None:
+    """Unsigned indices cannot count from the end, which lets the loop be vectorised."""
+    for i in range(min(length, len(source) - start)):
+        target[np.uint64(at + i)] = source[np.uint64(start + i)]
+
+
+@compiled
 def gather(
     data: NDArray[np.uint8], starts: NDArray[np.int64], lengths: NDArray[np.int64]
 ) -> NDArray[np.uint8]:
@@ -14,10 +23,7 @@ def gather(
     joined = np.empty(lengths.sum(), np.uint8)
     at = 0
     for index in range(len(starts)):
-        source = data[starts[index] : starts[index] + lengths[index]]
-        target = joined[at : at + lengths[index]]
-        for i in range(len(source)):
-            target[i] = source[i]
+        copy_bytes(data, starts[index], joined, at, lengths[index])
         at += lengths[index]
     return joined
 

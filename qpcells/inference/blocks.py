@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise, starmap
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from qpcells.core.cells import CellIndex, Cells
 from qpcells.core.files import explained_write
 from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
+from qpcells.core.ragged import offsets_of
 
 FORMAT_VERSION = 2
 _BATCH_CELLS = 20_000
@@ -117,27 +117,25 @@ class Found:
         self._blocks, self._names = blocks, names
 
     @cached_property
-    def _joined(self) -> tuple[CellIndex, list[int]]:
+    def _joined(self) -> tuple[CellIndex, NDArray[np.int64]]:
         parts = [self._blocks.index(name) for name in self._names]
-        return CellIndex.join(parts), np.cumsum([0, *map(len, parts)]).tolist()
+        return CellIndex.join(parts), offsets_of(np.array([len(part) for part in parts], int))
 
     @property
     def index(self) -> CellIndex:
         return self._joined[0]
 
-    def batches(self) -> list[range]:
+    def batch_starts(self) -> NDArray[np.int64]:
         """Group the blocks, since few large steps hold the GIL far less than many small ones."""
-        starts = np.array(self._joined[1][:-1])
-        firsts = np.unique(starts // _BATCH_CELLS, return_index=True)[1].tolist()
-        return list(starmap(range, pairwise([*firsts, len(self._names)])))
+        starts = self._joined[1][:-1]
+        return starts[np.unique(starts // _BATCH_CELLS, return_index=True)[1]]
 
-    def load(self, batch: range) -> tuple[Cells, NDArray[np.intp]]:
-        """Return a batch's cells, and their rows in `index`."""
+    def load(self, rows: NDArray[np.intp]) -> Cells:
+        """Return the cells at some rising rows of `index`."""
         index, edges = self._joined
-        rows = [np.arange(edges[at], edges[at + 1]) for at in batch]
-        parts = [
-            self._blocks.cells(self._names[at], index.take(own))
-            for at, own in zip(batch, rows, strict=True)
-            if len(own)
-        ]
-        return Cells.join(parts), np.concatenate(rows)
+        parts, cuts = [], rows.searchsorted(edges)
+        for at in np.flatnonzero(np.diff(cuts)).tolist():
+            first, own = edges[at], rows[cuts[at] : cuts[at + 1]]
+            cells = self._blocks.cells(self._names[at], index.take(np.arange(first, edges[at + 1])))
+            parts.append(cells if len(own) == len(cells) else cells.take(own - first))
+        return Cells.join(parts)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from shapely.geometry.base import BaseGeometry
 
-from qpcells.core.cells import TILE, CellIndex, Cells
+from qpcells.core.cells import TILE, CellIndex
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.regions import Locator, containers, same_nuclei
 from qpcells.inference.blocks import Found
@@ -41,7 +41,7 @@ def _both(
     }
 
 
-def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bool) -> Merged:
+def merge(edit: Edit, plan: ImagePlan, stored: Found, record: Record, fresh: bool) -> Merged:
     """Fill in `edit`. Its image was read after the run, so it may differ from the plan's."""
     now, size = edit.data.index, plan.pixel_size
     annotations = list(edit.data.annotations)
@@ -74,7 +74,7 @@ def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bo
         deleted &= ~redone(Locator(record.cells))
     staying = ~edit.removed_cells & (now.kinds != TILE)
 
-    found = batches.index
+    found = stored.index
     locator = Locator(found)
     inside = locator.in_any(analysed) & locator.in_any(_as_annotations(wanted))
     frozen = locator.in_any(scope.reviewed)
@@ -82,11 +82,13 @@ def merge(edit: Edit, plan: ImagePlan, batches: Found, record: Record, fresh: bo
     new = inside & ~frozen & ~same_nuclei(found, settled, size)
     parents, written = locator.innermost(holders), found.take(new)
 
-    def load(batch: range) -> tuple[Cells, np.ndarray]:
-        cells, rows = batches.load(batch)
-        return cells if new[rows].all() else cells.take(new[rows]), parents[rows[new[rows]]]
-
-    edit.add_batches(load, batches.batches())
+    rows = np.flatnonzero(new)
+    edit.add_stored(
+        written,
+        parents[new],
+        np.split(np.arange(len(rows)), rows.searchsorted(stored.batch_starts())),
+        lambda batch: stored.load(rows[batch]),
+    )
 
     remembered = deleted.copy()
     remembered[status.rows[status.ours & ~edit.removed_cells]] = True

@@ -280,8 +280,7 @@ def write_scores(
 ) -> None:
     """Bring the scores and derived regions up to date with all else that `edit` does."""
     annotations = [*edit.data.annotations, *edit.added_annotations]
-    cells = CellIndex.join([edit.data.index.take(~edit.removed_cells), *edit.added_cells])
-    image = ImageScores(annotations, cells, record, seen, settings, tissue)
+    image = ImageScores(annotations, edit.resulting_cells(), record, seen, settings, tissue)
     margins = image.margins()
     derived = {_checksum(a): a for a in (*image.hotspots(), *(margins or ()))}
     for position, annotation in enumerate(annotations):

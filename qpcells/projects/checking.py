@@ -71,7 +71,7 @@ class Expectation:
         return cls(
             annotations=_tree(annotations, removed),
             annotation_ids={a.id for at, a in enumerate(annotations) if a.id and at not in removed},
-            cells=CellIndex.join([data.index.take(~edit.removed_cells), *edit.added_cells]),
+            cells=edit.resulting_cells(),
             type_constant=IMAGE_TYPES[edit.image_type] if edit.image_type else data.type_constant,
             stains=data.stains,
             workflow_steps=len(data.workflow),

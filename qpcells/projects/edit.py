@@ -1,10 +1,12 @@
 """What is to change in one image, described so that either backend can carry it out."""
 
+import io
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -14,12 +16,16 @@ from qpcells.core.cells import CellIndex, Cells
 from qpcells.core.images import ImageType
 from qpcells.core.objects import ROOT, Annotation, Colour, is_score, with_scores
 from qpcells.core.threads import in_order
+from qpcells.projects.javastream.records import Deferred
 from qpcells.projects.qpdata.building import ObjectBuilder
 from qpcells.projects.qpdata.document import DataFile
 from qpcells.projects.qpdata.objects import PathObject
 
 if TYPE_CHECKING:
     from qpcells.projects.record import Record
+
+Rows = NDArray[np.intp]
+_LARGE_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -87,19 +93,47 @@ class Edit:
 
     def add_cells(self, cells: Cells, parents: NDArray[np.integer]) -> None:
         """Add cells, each under the annotation at its position in `parents`."""
-        self._add_packed(*self._packed(cells, parents))
+        self.added_cells.append(cells.index)
+        for parent, child in self._packed(cells, parents, self._scratch):
+            self._attach(parent, child)
 
-    def add_batches(
-        self, load: Callable[[Any], tuple[Cells, NDArray[np.integer]]], batches: Iterable
+    def add_stored(
+        self,
+        index: CellIndex,
+        parents: NDArray[np.integer],
+        batches: Iterable[Rows],
+        load: Callable[[Rows], Cells],
     ) -> None:
-        """Do as `add_cells` with each batch, loading and packing several at once."""
-        for packed in in_order(lambda batch: self._packed(*load(batch)), batches):
-            self._add_packed(*packed)
+        """Do as `add_cells` for cells on disk, which `load` gives until they are written.
+
+        Most go straight from there to the new file. A batch that is spread over many parents is
+        packed now, since each of them would have to load it again.
+        """
+        self.added_cells.append(index)
+        large, spread = defaultdict(list), []
+        for rows in filter(len, batches):
+            own = parents[rows]
+            numbers, counts = np.unique(own, return_counts=True)
+            main = numbers[counts >= _LARGE_SHARE * len(rows)]
+            for parent in main.tolist():
+                large[parent].append(rows[own == parent])
+            spread.append(rows[~np.isin(own, main)])
+
+        def packed(rows: Rows, file: BinaryIO | None = None) -> list[tuple[int, Any]]:
+            return self._packed(load(rows), parents[rows], file or io.BytesIO())
+
+        def children(parts: list[Rows]) -> Iterator[Any]:
+            return (child for part in in_order(packed, parts) for _, child in part)
+
+        for parent, parts in large.items():
+            self._attach(parent, Deferred(sum(map(len, parts)), partial(children, parts)))
+        for part in in_order(partial(packed, file=self._scratch), filter(len, spread)):
+            for parent, child in part:
+                self._attach(parent, child)
 
     def _packed(
-        self, cells: Cells, parents: NDArray[np.integer]
-    ) -> tuple[CellIndex, list[tuple[int, Any]]]:
-        index = cells.index
+        self, cells: Cells, parents: NDArray[np.integer], file: BinaryIO
+    ) -> list[tuple[int, Any]]:
         special = sorted({*cells.outlines.irregular, *cells.nuclei.irregular, *cells.names})
         with self.builder.lock:
             children: list[tuple[int, Any]] = [
@@ -109,14 +143,13 @@ class Edit:
             plain = np.delete(np.arange(len(cells)), special)
             cells, parents = cells.take(plain), parents[plain]
         if len(cells):
-            records, rows = self.builder.pack(cells, self._scratch)
+            records, rows = self.builder.pack(cells, file)
             children += [(int(p), records[parents[rows] == p]) for p in np.unique(parents)]
-        return index, children
+        return children
 
-    def _add_packed(self, index: CellIndex, children: list[tuple[int, Any]]) -> None:
-        self.added_cells.append(index)
-        for parent, child in children:
-            self._attach(parent, child)
+    def resulting_cells(self) -> CellIndex:
+        """Return those that the image will hold."""
+        return CellIndex.join([self.data.index.take(~self.removed_cells), *self.added_cells])
 
     def add_node(self, node: Any, parent: int, index: CellIndex) -> None:
         """Add one detection that is serialised already; `index` describes it."""

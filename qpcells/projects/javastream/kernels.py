@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpcells.core.compiled import compiled
+from qpcells.core.ragged import copy_bytes
 
 FIXED, COUNTED, OWN_HANDLE = 0, 1, 2
 """`size` bytes; an int32 count of `size`-byte items; or the record's `size`-th handle."""
@@ -19,21 +20,31 @@ Integers = NDArray[np.int64]
 
 
 @compiled
+def _differ(first: Bytes, at: int, second: Bytes, start: int, length: int) -> bool:
+    bits = np.uint8(0)
+    for i in range(length):
+        bits |= first[np.uint64(at + i)] ^ second[np.uint64(start + i)]
+    return bool(bits)
+
+
+@compiled
 def _walk(
     data: Bytes, at: int, steps: Integers, literals: Bytes, handle: int, mode: int, gaps: Integers
 ) -> int:
     """Follow a program from `at`. Return where the record ends, or -1 if it does not fit."""
     for index in range(len(steps)):
-        start, length, kind, size = steps[index]
+        start, length, kind, size = (
+            steps[index, 0],
+            steps[index, 1],
+            steps[index, 2],
+            steps[index, 3],
+        )
         if at + length + (size if kind == FIXED else 4) > len(data):
             return -1
-        if mode == _CHECK:
-            for i in range(length):
-                if data[at + i] != literals[start + i]:
-                    return -1
-        elif mode == _PATCH:
-            for i in range(length):
-                data[at + i] = literals[start + i]
+        if mode == _CHECK and _differ(data, at, literals, start, length):
+            return -1
+        if mode == _PATCH:
+            copy_bytes(literals, start, data, at, length)
         at += length
         if kind != FIXED:
             if kind == OWN_HANDLE and mode == _PATCH:
@@ -66,15 +77,17 @@ def match_records(
 
     A row of `programs` is (first step, end step, handles that a record takes).
     """
+    program = 0
     for count in range(len(found)):
         end = -1
-        for program in range(len(programs)):
+        for _ in range(len(programs)):  # neighbours are mostly alike, so the last fit goes first
             first, last, handles = programs[program]
             end = _walk(data, at, steps[first:last], literals, handle, _CHECK, found[count])
             if end >= 0:
                 found[count, 0], found[count, 1] = end, program
                 at, handle = end, handle + handles
                 break
+            program = (program + 1) % len(programs)
         if end < 0:
             return count
     return len(found)
@@ -96,6 +109,25 @@ def renumber_records(
         _walk(data, starts[index], steps[first:last], literals, handle, _PATCH, starts)
         handle += handles
     return handle
+
+
+@compiled
+def fill_records(steps: Integers, values: Bytes, sizes: Integers, data: Bytes) -> None:
+    """Fill the gaps of records that lie end to end, but for their handles.
+
+    `sizes` is (steps, records), in bytes, and `values` has the gaps' contents in that order.
+    """
+    at, ends = 0, np.cumsum(sizes.sum(axis=1))
+    taken = ends - sizes.sum(axis=1)
+    for record in range(sizes.shape[1]):
+        for index in range(len(steps)):
+            kind, size = steps[index, 2], sizes[index, record]
+            at += steps[index, 1] + 4 * (kind != FIXED)
+            if kind == COUNTED:
+                for i in range(4):
+                    data[at - 4 + i] = size // steps[index, 3] >> (24 - 8 * i) & 0xFF
+            copy_bytes(values, taken[index], data, at, size)
+            at, taken[index] = at + size, taken[index] + size
 
 
 @compiled

@@ -1,6 +1,6 @@
 """Sibling objects that stay in a file, at a few bytes of memory each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import BinaryIO
 
@@ -84,3 +84,18 @@ class Records:
             writer.file.write(
                 (data if lengths.sum() == len(data) else gather(data, starts, lengths)).data
             )
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Siblings that are made only as they are written, and so need no file of their own."""
+
+    count: int
+    make: Callable[[], Iterable[Records | Node]]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def write(self, writer: Writer) -> None:
+        for item in self.make():
+            writer.item(item)

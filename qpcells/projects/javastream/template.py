@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qpcells.core.ragged import gather
 from qpcells.projects.javastream import kernels
 from qpcells.projects.javastream.kernels import Bytes, Integers
 from qpcells.projects.javastream.nodes import (
@@ -115,30 +114,19 @@ class Template:
     def fill(
         self, count: int, columns: Mapping[Leaf, tuple[NDArray, Integers | int]]
     ) -> tuple[Bytes, Integers]:
-        """Make records and return their bytes and lengths. References are numbered on writing.
+        """Make records and return their bytes and lengths. The shared bytes come on writing.
 
         `columns` gives each leaf's big-endian values, and each record's share of their bytes.
         """
-        pool = [np.frombuffer(self._literals, np.uint8)]
-        pieces: list[tuple[Any, Any]] = []
-
-        def add(values: NDArray, lengths: Integers | int) -> None:
-            lengths = np.broadcast_to(lengths, count)
-            pieces.append((sum(map(len, pool)) + np.cumsum(lengths) - lengths, lengths))
-            pool.append(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
-
-        leaf_at = {step: leaf for leaf, step in self.leaves.items()}
-        for step, (start, length, kind, size) in enumerate(self.steps):
-            pieces.append((start, length + 4 * (kind == kernels.OWN_HANDLE)))
-            if step in leaf_at:
-                values, lengths = columns[leaf_at[step]]
-                if kind == kernels.COUNTED:
-                    add((np.broadcast_to(lengths, count) // size).astype(">i4"), 4)
-                add(values, lengths)
-        table = np.empty((2, count, len(pieces)), np.int64)
-        for index, piece in enumerate(pieces):
-            table[0, :, index], table[1, :, index] = piece
-        return gather(np.concatenate(pool), table[0].ravel(), table[1].ravel()), table[1].sum(1)
+        sizes, values = np.zeros((len(self.steps), count), np.int64), []
+        for leaf, step in self.leaves.items():
+            column, sizes[step] = columns[leaf]
+            values.append(np.ascontiguousarray(column).reshape(-1).view(np.uint8))
+        shared = len(self._literals) + 4 * np.count_nonzero(self.steps[:, 2] != kernels.FIXED)
+        lengths = sizes.sum(axis=0) + shared
+        data = np.zeros(lengths.sum(), np.uint8)
+        kernels.fill_records(self.steps, np.concatenate(values), sizes, data)
+        return data, lengths
 
 
 def compile_programs(

@@ -38,8 +38,9 @@ def roi_plane(roi: object) -> Plane:
 
 def checked(coordinates: NDArray[np.floating]) -> NDArray[np.floating]:
     with np.errstate(invalid="ignore"):
-        if not (np.abs(coordinates) <= MAX_COORDINATE_PX).all():
-            raise DamagedStreamError("an outline has coordinates that no image can have")
+        low, high = coordinates.min(initial=0), coordinates.max(initial=0)
+    if not -MAX_COORDINATE_PX <= low <= high <= MAX_COORDINATE_PX:
+        raise DamagedStreamError("an outline has coordinates that no image can have")
     return coordinates
 
 
