@@ -89,7 +89,7 @@ def test_tiles_cover_an_area_exactly_once(circles, tile_px):
         shapely.box(*(2 * n for n in (t.left, t.top, t.left + t.width, t.top + t.height)))
         for t in tiles
     ]
-    assert shapely.union_all(boxes).covers(area.buffer(40))
+    assert shapely.union_all(boxes).covers(area.buffer(24))
     assert shapely.union_all(boxes).area == sum(box.area for box in boxes)
     assert all(n % 16 == 0 for tile in tiles for n in tile[1:])
 
@@ -127,5 +127,5 @@ def test_tiles_cover_scattered_regions_once(seed):
     area = shapely.union_all(shapely.buffer(shapely.points(centres), 50))
     tiles = np.array([t[1:] for t in cover(area, Plane(), Scale((1, 1), 0), 1792, trim=True)])
     boxes = shapely.box(*tiles[:, :2].T, *(tiles[:, :2] + tiles[:, 2:]).T)
-    assert shapely.union_all(boxes).contains(area.buffer(20))
+    assert shapely.union_all(boxes).contains(area.buffer(12))
     assert shapely.union_all(boxes).area == shapely.area(boxes).sum()

@@ -62,10 +62,11 @@ def _density_sums(vertices: Floats, offsets: NDArray[np.int64], rgb: Rgb, tables
         ring = vertices[offsets[index] : offsets[index + 1]]
         for row, first, end in covered_runs(ring, rgb.shape[0], rgb.shape[1]):
             count += end - first
-            for column in range(first, end):
-                red += tables[0, rgb[row, column, 0]]
-                green += tables[1, rgb[row, column, 1]]
-                blue += tables[2, rgb[row, column, 2]]
+            pixels = rgb[row, first:end]
+            for column in range(len(pixels)):
+                red += tables[0, pixels[column, 0]]
+                green += tables[1, pixels[column, 1]]
+                blue += tables[2, pixels[column, 2]]
         sums[index, 0], sums[index, 1], sums[index, 2], sums[index, 3] = red, green, blue, count
     return sums
 

@@ -1,5 +1,7 @@
 """Single geometries, made valid."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import shapely
 from numpy.typing import NDArray
@@ -15,6 +17,11 @@ def repaired(shape: BaseGeometry) -> BaseGeometry:
     if shape.is_valid:
         return shape
     return shapely.make_valid(shape, method="structure", keep_collapsed=False)
+
+
+def union_of(shapes: Sequence[BaseGeometry]) -> BaseGeometry:
+    """Join only those that meet, which is far quicker for thousands of small regions."""
+    return shapely.disjoint_subset_union_all(np.array(shapes, object))
 
 
 def shape_of_ring(vertices: NDArray[np.floating]) -> BaseGeometry:

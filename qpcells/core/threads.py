@@ -3,7 +3,9 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import TypeVar
 
 Job = TypeVar("Job")
@@ -18,21 +20,30 @@ def usable_cores() -> int:
 
 
 def in_order(
-    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None = None
+    work: Callable[[Job], Result],
+    jobs: Iterable[Job],
+    workers: int | None = None,
+    pool: ThreadPoolExecutor | None = None,
 ) -> Iterator[Result]:
     """Yield each job's result in order, keeping only a few jobs ahead.
 
     Without `workers`, jobs are taken to be short and their results large.
     """
-    threads = workers or min(usable_cores(), _MOST_HELPERS)
-    with ThreadPoolExecutor(threads) as pool:
+    threads, jobs = workers or min(usable_cores(), _MOST_HELPERS), iter(jobs)
+    first = list(islice(jobs, 2))
+    if not workers and len(first) < 2:  # starting a thread would take longer
+        yield from map(work, first)
+        return
+    with nullcontext(pool) if pool else ThreadPoolExecutor(threads) as running:
         ahead: deque[Future[Result]] = deque()
         try:
-            for job in jobs:
-                ahead.append(pool.submit(work, job))
+            for job in chain(first, jobs):
+                ahead.append(running.submit(work, job))
                 if len(ahead) > (4 * workers if workers else threads):
-                    yield ahead.popleft().result()
+                    yield ahead[0].result()
+                    ahead.popleft()
             while ahead:
-                yield ahead.popleft().result()
+                yield ahead[0].result()
+                ahead.popleft()
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in ahead if not future.cancel()])

@@ -1,6 +1,7 @@
 """Carry out one image's plan, from tiles to finished cells."""
 
 import logging
+import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -52,7 +53,8 @@ def analysed(
         pool.crew(plan, slide) as crew,
         unfinished(project_folder, plan.image.id, _settings(plan, slide, crew.abilities)) as blocks,
     ):
-        tile_px, trim = tile_px or crew.abilities.tile_px, crew.abilities.on_cpu
+        area_px = sum(area.area for area in plan.areas.values()) / math.prod(scale.step_px)
+        tile_px, trim = tile_px or crew.abilities.tile_px(area_px), crew.abilities.on_cpu
         tiles = [
             t
             for plane, area in plan.areas.items()

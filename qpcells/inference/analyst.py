@@ -1,6 +1,7 @@
 """The work on one tile, which is the same in a thread here and on a cluster's worker."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -14,7 +15,7 @@ from qpcells.inference.looks import Read
 from qpcells.inference.planning import ImagePlan
 from qpcells.inference.scanning import Scanner
 from qpcells.inference.signals import Channels
-from qpcells.inference.tiling import GPU_TILE_PX, Tile, default_tile_px
+from qpcells.inference.tiling import GPU_TILE_PX, Tile, default_tile_px, shared_tile_px
 from qpcells.slides.fluorescence import NuclearSignal
 from qpcells.slides.slide import Slide
 
@@ -72,14 +73,20 @@ class Abilities(NamedTuple):
 
     device: str
     on_cpu: bool
-    tile_px: int
+    workers: int
+    largest_tile_px: int
 
     @classmethod
     def of(cls, detector: "Detector", workers: int) -> "Abilities":
         device, on_cpu = detector.device, detector.device.where.type == "cpu"
         usual_px = default_tile_px(workers) if on_cpu else GPU_TILE_PX
         tile_px = min(usual_px, detector.largest_tile_px or usual_px)
-        return cls(str(device), on_cpu, tile_px)
+        return cls(str(device), on_cpu, workers, tile_px)
+
+    def tile_px(self, area_px: float) -> int:
+        """A GPU's graph has one shape. A CPU's cores each want a share of a small area."""
+        shared = shared_tile_px(area_px, self.workers)
+        return min(shared, self.largest_tile_px) if self.on_cpu else self.largest_tile_px
 
 
 class Crew(NamedTuple):
@@ -98,7 +105,8 @@ class Threads:
     """The pool of this machine."""
 
     def __init__(self, device: "Device", workers: int) -> None:
-        self._device, self._workers, self._detectors = device, workers, dict[Path, "Detector"]()
+        self._device, self._workers = device, workers
+        self._ready: dict[Path, tuple[Detector, ThreadPoolExecutor]] = {}
 
     def __str__(self) -> str:
         return str(self._device)
@@ -107,9 +115,12 @@ class Threads:
     def crew(self, plan: ImagePlan, slide: Slide) -> Iterator[Crew]:
         from qpcells.inference.detector import make_detector
 
-        if plan.model.path not in self._detectors:
-            self._detectors[plan.model.path] = make_detector(plan.model, self._device)
-        detector = self._detectors[plan.model.path]
+        if plan.model.path not in self._ready:
+            detector = make_detector(plan.model, self._device)
+            # Each thread compiles kernels for itself, so the threads serve all images.
+            pool = ThreadPoolExecutor(self._workers + detector.waiting_threads)
+            self._ready[plan.model.path] = detector, pool
+        detector, pool = self._ready[plan.model.path]
         analyst = Analyst(plan, slide, detector)
 
         def work(job: Job) -> tuple[str, bytes]:
@@ -117,6 +128,6 @@ class Threads:
 
         def do(jobs: Iterable[Job]) -> Iterator[tuple[str, bytes]]:
             with detector.running():
-                yield from in_order(work, jobs, self._workers + detector.waiting_threads)
+                yield from in_order(work, jobs, self._workers + detector.waiting_threads, pool)
 
         yield Crew(Abilities.of(detector, self._workers), do)

@@ -110,7 +110,8 @@ def merge(edit: Edit, plan: ImagePlan, stored: Found, record: Record, fresh: boo
         replaced=int(edit.removed_cells.sum()),
         kept=int(by_a_person.sum() + (deleted & Locator(record.cells).in_any(scope.chosen)).sum()),
         incomplete=any(
-            plane not in plan.areas or area.difference(plan.areas[plane]).area > 1
+            plane not in plan.areas
+            or (area != plan.areas[plane] and area.difference(plan.areas[plane]).area > 1)
             for plane, area in wanted.items()
         ),
     )

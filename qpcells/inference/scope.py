@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import shapely
 from shapely.geometry.base import BaseGeometry
 
@@ -11,6 +10,7 @@ from qpcells.core.cells import TILE, CellIndex
 from qpcells.core.images import PixelSize
 from qpcells.core.objects import Annotation, Plane
 from qpcells.core.regions import TISSUE_CLASS, Locator, Role, has_class, is_reviewed, role_of
+from qpcells.core.shapes import union_of
 from qpcells.projects.record import Record, compare
 
 # A person adds a few cells to ours; another tool adds about as many as we found.
@@ -83,10 +83,11 @@ class Scope:
         areas = {}
         for plane in sorted({annotation.plane for annotation in self.chosen}):
             wanted, unwanted = (
-                shapely.union_all(np.array([a.shape for a in group if a.plane == plane], object))
+                union_of([a.shape for a in group if a.plane == plane])
                 for group in (self.chosen, self.excluded)
             )
-            area = wanted.intersection(shapely.box(0, 0, width_px, height_px))
+            image = shapely.box(0, 0, width_px, height_px)
+            area = wanted if image.covers(wanted) else wanted.intersection(image)
             if (area := area if unwanted.is_empty else area.difference(unwanted)).area:
                 areas[plane] = area
         return areas

@@ -29,7 +29,7 @@ from qpcells.core.regions import (
     is_reviewed,
     role_of,
 )
-from qpcells.core.shapes import GRID_PX
+from qpcells.core.shapes import GRID_PX, union_of
 from qpcells.inference.scope import ADDED_BY_HAND, Scope
 from qpcells.markers.ihc import is_call
 from qpcells.projects.edit import Edit
@@ -212,9 +212,7 @@ class ImageScores:
         """Return None if they cannot be worked out, for want of the tissue's outline."""
         made: list[Annotation] = []
         for plane in self.ground if self._settings.margin_um else ():
-            tumour = self._in_um(
-                shapely.union_all([a.shape for a in self._named(is_tumour, plane)])
-            )
+            tumour = self._in_um(union_of([a.shape for a in self._named(is_tumour, plane)]))
             # A tumour that is narrower than its margin has no centre to compare that with.
             if tumour.is_empty or tumour.buffer(-self._settings.margin_um / 2).is_empty:
                 continue

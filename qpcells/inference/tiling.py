@@ -14,11 +14,13 @@ from qpcells.models.compact.layout import MARGIN_PX
 from qpcells.slides.slide import Scale
 
 TILE_GRID_PX = 64
-"""A multiple of the network's alignment. Coarser means fewer tile shapes to compile kernels for."""
+"""A multiple of every network's alignment. Coarser means fewer shapes to compile kernels for."""
 
 GPU_TILE_PX = 1536
 _AROUND_PX = 1024
-REACH_PX = 32  # how far outside an area a grid cell can lie and still find a nucleus inside it
+REACH_PX = 16
+"""How far outside an area a grid cell may find a nucleus inside it; 8 is the most ever seen."""
+_LEAST_SHARED_PX = 640
 
 
 class Tile(NamedTuple):
@@ -32,8 +34,14 @@ class Tile(NamedTuple):
 
 
 def default_tile_px(workers: int) -> int:
-    """Larger tiles waste less on margins, but leave many workers idle at an image's end."""
+    """Larger tiles waste less on margins, but each worker holds one in memory."""
     return 2560 if workers <= 4 else 1792 if workers <= 8 else 1024
+
+
+def shared_tile_px(area_px: float, workers: int) -> int:
+    """Return the side at which margins and workers that idle at the end waste least together."""
+    best = (2 * MARGIN_PX * area_px / max(workers - 1, 1e-3)) ** (1 / 3)
+    return max(round(best), _LEAST_SHARED_PX)
 
 
 def cover(
@@ -48,17 +56,18 @@ def cover(
     if area.is_empty:
         return
     tile_px = -(-tile_px // TILE_GRID_PX) * TILE_GRID_PX
-    scaled = shapely.transform(area, lambda xy: xy / scale.step_px)
-    reach = scaled.simplify(4).buffer(reach_px, quad_segs=2) if reach_px else scaled
-    left, top, right, bottom = _snapped(reach)
+    # Growing each piece alone is far quicker than growing all, and they may well overlap.
+    pieces = shapely.get_parts(shapely.transform(area, lambda xy: xy / scale.step_px))
+    if reach_px:
+        pieces = shapely.buffer(shapely.simplify(pieces, 2), reach_px, quad_segs=2)
+    left, top, right, bottom = _snapped(shapely.total_bounds(pieces)).tolist()
     for y in range(top, bottom, tile_px):
         # Cutting out the row first keeps an intricate outline from being walked for every tile.
-        row = shapely.clip_by_rect(reach, left, y, right, y + tile_px)
+        row = _clipped(pieces, left, y, right, y + tile_px)
         for x in range(left, right, tile_px):
-            part = shapely.clip_by_rect(row, x, y, x + tile_px, y + tile_px)
-            if part.is_empty:
+            if not len(parts := _clipped(row, x, y, x + tile_px, y + tile_px)):
                 continue
-            for x0, y0, x1, y1 in _boxes(part) if trim else [(x, y, x + tile_px, y + tile_px)]:
+            for x0, y0, x1, y1 in _boxes(parts) if trim else [(x, y, x + tile_px, y + tile_px)]:
                 yield Tile(plane, x0, y0, x1 - x0, y1 - y0)
 
 
@@ -74,28 +83,32 @@ def tiles_around(
         z, t, y, x = keys[rows[0]].tolist()
         whole = (x * _AROUND_PX, y * _AROUND_PX, (x + 1) * _AROUND_PX, (y + 1) * _AROUND_PX)
         x0, y0, x1, y1 = (
-            _snapped(shapely.box(*xy[rows].min(axis=0), *xy[rows].max(axis=0) + 1e-6))
+            _snapped(np.append(xy[rows].min(axis=0), xy[rows].max(axis=0) + 1e-6)).tolist()
             if trim
             else whole
         )
         yield Tile(Plane(z, t), x0, y0, x1 - x0, y1 - y0), rows
 
 
-def _snapped(shape: BaseGeometry) -> tuple[int, int, int, int]:
-    bounds = np.array(shape.bounds) / TILE_GRID_PX
-    left, top = np.floor(bounds[:2]).astype(int) * TILE_GRID_PX
-    right, bottom = np.ceil(bounds[2:]).astype(int) * TILE_GRID_PX
-    return int(left), int(top), int(right), int(bottom)
+def _clipped(pieces: NDArray[np.object_], *box: int) -> NDArray[np.object_]:
+    parts: NDArray[np.object_] = shapely.get_parts(shapely.clip_by_rect(pieces, *box))
+    return parts[~shapely.is_empty(parts)]
 
 
-def _boxes(part: BaseGeometry) -> list[tuple[int, int, int, int]]:
-    """Return boxes around the part's pieces, joined wherever they overlap or that saves work."""
+def _snapped(bounds: NDArray[np.float64]) -> NDArray[np.int_]:
+    """Widen rows of left, top, right and bottom to the grid."""
+    steps = bounds / TILE_GRID_PX
+    return np.hstack([np.floor(steps[..., :2]), np.ceil(steps[..., 2:])]).astype(int) * TILE_GRID_PX
+
+
+def _boxes(parts: NDArray[np.object_]) -> list[tuple[int, int, int, int]]:
+    """Return boxes around the parts, joined wherever they overlap or that saves work."""
 
     def cost(boxes: NDArray) -> NDArray:
         return (boxes[..., 2:] - boxes[..., :2] + MARGIN_PX).prod(axis=-1)
 
     apart = np.empty((0, 4), int)
-    for box in map(np.array, map(_snapped, shapely.get_parts(part))):
+    for box in _snapped(shapely.bounds(parts)):
         while True:
             both = np.hstack([np.minimum(apart, box)[:, :2], np.maximum(apart, box)[:, 2:]])
             overlap = ((apart[:, :2] < box[2:]) & (box[:2] < apart[:, 2:])).all(axis=1)
@@ -104,7 +117,5 @@ def _boxes(part: BaseGeometry) -> list[tuple[int, int, int, int]]:
                 break
             box, apart = both[near[0]], np.delete(apart, near[0], axis=0)
         apart = np.vstack([apart, box])
-    whole = _snapped(part)
-    return (
-        [whole] if cost(apart).sum() >= cost(np.array(whole)) else list(map(tuple, apart.tolist()))
-    )
+    whole = _snapped(shapely.total_bounds(parts))[None]
+    return list(map(tuple, (whole if cost(apart).sum() >= cost(whole).sum() else apart).tolist()))

@@ -48,7 +48,7 @@ class Finder(nn.Module):
 
 def normalise(rgb: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Turn (B, H, W, 3) bytes into (B, 3, H, W) channels-last input, exactly in any dtype."""
-    return rgb.to(dtype).sub_(192).mul_(1 / 64).permute(0, 3, 1, 2)
+    return torch.rsub(rgb.to(dtype), -3, alpha=-1 / 64).permute(0, 3, 1, 2)
 
 
 @torch.inference_mode()

@@ -50,6 +50,11 @@ def can_fuse(weight: Tensor) -> bool:
     return usual and torch.is_inference_mode_enabled() and _ON_X86
 
 
+def large_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks for huge pages, which are quicker to fill and to pick from. PyTorch does not."""
+    return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
+
+
 def fused(conv: nn.Conv2d, after: str = "relu") -> Callable[[Tensor], Tensor]:
     """Return a function of (rows, columns, channels)."""
     assert conv.bias is not None

@@ -123,7 +123,7 @@ class CompactNetwork(Finder):
             output = self.forward(self.normalised(rgb), inset_px - inset_px % ALIGN_PX)
             return _trimmed(output, inset_px % ALIGN_PX // STRIDE_PX)
         sides = [(side - 2 * inset_px) // STRIDE_PX for side in rgb.shape[1:3]]
-        output = weight.new_empty(len(rgb), *sides, len(weight))
+        output = cpu.large_empty((len(rgb), *sides, len(weight)), weight.dtype)
         for tile, target in zip(rgb, output, strict=True):
             bands.fill(target, self._in_bands(tile), inset_px // STRIDE_PX)
         return output.permute(0, 3, 1, 2)
