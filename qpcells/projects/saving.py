@@ -41,7 +41,7 @@ from qpcells.projects.summary import SUMMARY_NAME, summary_bytes
 
 T = TypeVar("T")
 Digests = tuple[str | None, str | None]
-CELLS_NAME = "cells.npz"
+CELLS_NAME, _RECORD_NAME = "cells.npz", "record.npz"
 _ATTEMPTS = 4
 _RETRY_AFTER_S = 0.5
 
@@ -163,8 +163,10 @@ class Change:
                         if edit.record:
                             edit.record.save(next_record_path(self.project, image))
                         return result
-                    with replacing(path, watch.check) as partial:
+                    with replacing(path, watch.check) as partial, ThreadPoolExecutor(1) as aside:
+                        staged = aside.submit(self._stage_cells, edit, undoable)
                         summary, digests = self._write_checked(image, snapshot, edit, partial)
+                        staged.result()
                         self._describe_edit(image, edit, digests, undoable)
             if not undoable and snapshot:
                 kept = self.history.folder / "before-undo" / f"{image.id}.qpdata"
@@ -211,14 +213,19 @@ class Change:
             f"so the old one was left as it is. {remedy}."
         )
 
+    def _stage_cells(self, edit: Edit, undoable: bool) -> None:
+        if undoable:
+            added, path = CellIndex.join(edit.added_cells), self.history.staging / CELLS_NAME
+            save_arrays(path, {"added": added, "removed": edit.removed_cells})
+        if edit.record:
+            edit.record.save(self.history.staging / _RECORD_NAME)
+
     def _describe_edit(
         self, image: ImageEntry, edit: Edit, digests: Digests, undoable: bool
     ) -> None:
         path, staging = self.project.data_path(image), self.history.staging
         record = next_record_path(self.project, image) if edit.record else None
         if undoable:
-            added = CellIndex.join(edit.added_cells)
-            save_arrays(staging / CELLS_NAME, {"added": added, "removed": edit.removed_cells})
             with suppress(FileNotFoundError):
                 shutil.copyfile(path.with_name(SUMMARY_NAME), staging / SUMMARY_NAME)
             marks = [annotation_mark(annotation) for annotation in edit.added_annotations]
@@ -230,8 +237,9 @@ class Change:
                 details={"annotations": marks, "removed": sorted(edit.removed_annotations)},
             )
         # The record goes first: cells that no record knows would count as another tool's.
-        if edit.record and record:
-            edit.record.save(record)
+        if record:
+            record.parent.mkdir(parents=True, exist_ok=True)
+            (staging / _RECORD_NAME).replace(record)
 
     def edit_file(
         self, path: Path, update: Callable[[], tuple[bytes | None, dict[str, Any]]]
