@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import nullcontext
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -19,11 +19,31 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@contextmanager
+def under_way(
+    work: Callable[[Job], Result], jobs: Iterable[Job], pool: ThreadPoolExecutor, most_ahead: int
+) -> Iterator[Iterator[Result]]:
+    """Start the first jobs now, and give all results in order. None runs on after the block."""
+    waiting, ahead = iter(jobs), deque[Future[Result]]()
+
+    def submit(count: int) -> None:
+        ahead.extend(pool.submit(work, job) for job in islice(waiting, count))
+
+    def results() -> Iterator[Result]:
+        while ahead:
+            submit(1)
+            yield ahead[0].result()
+            ahead.popleft()
+
+    try:
+        submit(most_ahead)
+        yield results()
+    finally:
+        wait([future for future in ahead if not future.cancel()])
+
+
 def in_order(
-    work: Callable[[Job], Result],
-    jobs: Iterable[Job],
-    workers: int | None = None,
-    pool: ThreadPoolExecutor | None = None,
+    work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None = None
 ) -> Iterator[Result]:
     """Yield each job's result in order, keeping only a few jobs ahead.
 
@@ -34,16 +54,8 @@ def in_order(
     if not workers and len(first) < 2:  # starting a thread would take longer
         yield from map(work, first)
         return
-    with nullcontext(pool) if pool else ThreadPoolExecutor(threads) as running:
-        ahead: deque[Future[Result]] = deque()
-        try:
-            for job in chain(first, jobs):
-                ahead.append(running.submit(work, job))
-                if len(ahead) > (4 * workers if workers else threads):
-                    yield ahead[0].result()
-                    ahead.popleft()
-            while ahead:
-                yield ahead[0].result()
-                ahead.popleft()
-        finally:
-            wait([future for future in ahead if not future.cancel()])
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        under_way(work, chain(first, jobs), pool, 4 * workers if workers else threads) as results,
+    ):
+        yield from results

@@ -4,7 +4,9 @@ import logging
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from qpcells import __version__
@@ -34,18 +36,90 @@ def _settings(plan: ImagePlan, slide: Slide, abilities: Abilities) -> tuple:
     )
 
 
+@dataclass(frozen=True)
+class _Passes:
+    """Every tile is searched. If cells are to grow, every tile is then visited again."""
+
+    plan: ImagePlan
+    tiles: Sequence[Tile]
+    crew: Crew
+    blocks: Blocks
+    advanced: Callable[[float], None]
+
+    @cached_property
+    def _found(self) -> list[str]:
+        return ["_".join(map(str, (*tile.plane, *tile[1:]))) for tile in self.tiles]
+
+    @contextmanager
+    def started(self) -> Iterator[Callable[[], Found]]:
+        with ExitStack() as first:
+            search = self._pass(self._found, Analyst.find, lambda at: (self.tiles[at],))
+            collect = first.enter_context(search)
+
+            def finish() -> Found:
+                with first:
+                    collect()
+                expansion_um = self.plan.expansion_um
+                names = self._found if expansion_um is None else self._grow(expansion_um)
+                return Found(self.blocks, names)
+
+            yield finish
+
+    def _grow(self, expansion_um: float) -> list[str]:
+        found, blocks = self._found, self.blocks
+        # A cell's outline depends on which tiles lie around its own.
+        layout = zlib.crc32(" ".join(found).encode())
+        grown = [f"{name}_grown_{layout}" for name in found]
+        neighbours = Neighbours(
+            [tile.plane for tile in self.tiles],
+            lambda at: blocks.outlines(found[at]),
+            expansion_um / min(self.plan.pixel_size) + 1,
+        )
+        with self._pass(
+            grown, Analyst.grow, lambda at: (blocks.cells(found[at]), neighbours.around(at))
+        ) as collect:
+            collect()
+        return grown
+
+    @contextmanager
+    def _pass(
+        self, names: Sequence[str], step: Callable, arguments: Callable[[int], tuple]
+    ) -> Iterator[Callable[[], None]]:
+        """Start on the blocks that are missing, and yield a function that stores them all."""
+        samples = {n: t.width * t.height for n, t in zip(names, self.tiles, strict=True)}
+        total = sum(samples.values()) * (1 if self.plan.expansion_um is None else 2)
+        if done := set(filter(self.blocks.has, names)):
+            log.warning(
+                "%s: An earlier run had finished %d of %d tiles.",
+                self.plan.label,
+                len(done),
+                len(names),
+            )
+            self.advanced(sum(samples[name] for name in done) / total)
+        jobs = (Job(n, step, arguments(at)) for at, n in enumerate(names) if n not in done)
+        with self.crew.start(jobs) as results:
+
+            def collect() -> None:
+                for name, packed in results:
+                    self.blocks.put(name, packed)
+                    self.advanced(samples[name] / total)
+
+            yield collect
+
+
 @contextmanager
-def analysed(
+def analysing(
     plan: ImagePlan,
     slide: Slide,
     pool: Pool,
     tile_px: int | None,
     project_folder: Path,
     advanced: Callable[[float], None],
-) -> Iterator[Found]:
-    """Find the cells, which stay on disk for another run unless the block ends well.
+) -> Iterator[Callable[[], Found]]:
+    """Start to find the cells, and yield a function that waits for them all.
 
-    `advanced` gets each share of the work as it is done.
+    They stay on disk for another run unless the block ends well. `advanced` gets each share of
+    the work as it is done.
     """
     slide.use_pixel_size(plan.pixel_size)
     scale = slide.scale(plan.model.card.pixel_size_um)
@@ -60,43 +134,5 @@ def analysed(
             for plane, area in plan.areas.items()
             for t in cover(area, plane, scale, tile_px, trim=trim)
         ]
-        yield Found(blocks, _passes(plan, tiles, crew, blocks, advanced))
-
-
-def _passes(
-    plan: ImagePlan,
-    tiles: Sequence[Tile],
-    crew: Crew,
-    blocks: Blocks,
-    advanced: Callable[[float], None],
-) -> list[str]:
-    """Return the names of the finished blocks."""
-    samples = sum(t.width * t.height for t in tiles) * (1 if plan.expansion_um is None else 2)
-
-    def run(names: Sequence[str], step: Callable, arguments: Callable[[int], tuple]) -> None:
-        shares = {n: t.width * t.height / samples for n, t in zip(names, tiles, strict=True)}
-        if done := set(filter(blocks.has, names)):
-            log.warning(
-                "%s: An earlier run had finished %d of %d tiles.", plan.label, len(done), len(names)
-            )
-            advanced(sum(shares[name] for name in done))
-        jobs = (Job(n, step, arguments(at)) for at, n in enumerate(names) if n not in done)
-        with closing(crew.do(jobs)) as results:  # type: ignore[type-var]
-            for name, packed in results:
-                blocks.put(name, packed)
-                advanced(shares[name])
-
-    found = ["_".join(map(str, (*tile.plane, *tile[1:]))) for tile in tiles]
-    run(found, Analyst.find, lambda at: (tiles[at],))
-    if plan.expansion_um is None:
-        return found
-    # A cell's outline depends on which tiles lie around its own.
-    layout = zlib.crc32(" ".join(found).encode())
-    grown = [f"{name}_grown_{layout}" for name in found]
-    neighbours = Neighbours(
-        [tile.plane for tile in tiles],
-        lambda at: blocks.outlines(found[at]),
-        plan.expansion_um / min(plan.pixel_size) + 1,
-    )
-    run(grown, Analyst.grow, lambda at: (blocks.cells(found[at]), neighbours.around(at)))
-    return grown
+        with _Passes(plan, tiles, crew, blocks, advanced).started() as finish:
+            yield finish

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from qpcells.core.cells import Cells
 from qpcells.core.stains import Stains
-from qpcells.core.threads import in_order
+from qpcells.core.threads import under_way
 from qpcells.inference.blocks import pack
 from qpcells.inference.growing import Rings, grow
 from qpcells.inference.looks import Read
@@ -89,16 +90,46 @@ class Abilities(NamedTuple):
         return min(shared, self.largest_tile_px) if self.on_cpu else self.largest_tile_px
 
 
+Results = Iterator[tuple[str, bytes]]
+"""Each job's name and result, in any order."""
+
+
 class Crew(NamedTuple):
     """Stands ready for one image."""
 
     abilities: Abilities
-    do: Callable[[Iterable[Job]], Iterator[tuple[str, bytes]]]
-    """Yields each job's name and result, in any order."""
+    start: Callable[[Iterable[Job]], AbstractContextManager[Results]]
+    """Hands out the first jobs at once, and the others as results are taken."""
 
 
 class Pool(Protocol):
-    def crew(self, plan: ImagePlan, slide: Slide) -> AbstractContextManager[Crew]: ...
+    def crew(self, plan: ImagePlan, slide: Slide) -> AbstractContextManager[Crew]:
+        """Images that share a model may have jobs under way together."""
+
+
+class _Team:
+    """A detector and its threads, which serve all images: each compiles kernels for itself."""
+
+    def __init__(self, detector: "Detector", workers: int) -> None:
+        self.detector, self._count = detector, workers + detector.waiting_threads
+        self._threads, self._running = ThreadPoolExecutor(self._count), ExitStack()
+        self._images = 0
+
+    @contextmanager
+    def start(self, analyst: Analyst, jobs: Iterable[Job]) -> Iterator[Results]:
+        def work(job: Job) -> tuple[str, bytes]:
+            return job.name, job.step(analyst, *job.arguments)
+
+        if not self._images:
+            self._running.enter_context(self.detector.running())
+        self._images += 1
+        try:
+            with under_way(work, jobs, self._threads, 4 * self._count) as results:
+                yield results
+        finally:
+            self._images -= 1
+            if not self._images:
+                self._running.close()
 
 
 class Threads:
@@ -106,7 +137,7 @@ class Threads:
 
     def __init__(self, device: "Device", workers: int) -> None:
         self._device, self._workers = device, workers
-        self._ready: dict[Path, tuple[Detector, ThreadPoolExecutor]] = {}
+        self._teams: dict[Path, _Team] = {}
 
     def __str__(self) -> str:
         return str(self._device)
@@ -115,19 +146,9 @@ class Threads:
     def crew(self, plan: ImagePlan, slide: Slide) -> Iterator[Crew]:
         from qpcells.inference.detector import make_detector
 
-        if plan.model.path not in self._ready:
+        if plan.model.path not in self._teams:
             detector = make_detector(plan.model, self._device)
-            # Each thread compiles kernels for itself, so the threads serve all images.
-            pool = ThreadPoolExecutor(self._workers + detector.waiting_threads)
-            self._ready[plan.model.path] = detector, pool
-        detector, pool = self._ready[plan.model.path]
-        analyst = Analyst(plan, slide, detector)
-
-        def work(job: Job) -> tuple[str, bytes]:
-            return job.name, job.step(analyst, *job.arguments)
-
-        def do(jobs: Iterable[Job]) -> Iterator[tuple[str, bytes]]:
-            with detector.running():
-                yield from in_order(work, jobs, self._workers + detector.waiting_threads, pool)
-
-        yield Crew(Abilities.of(detector, self._workers), do)
+            self._teams[plan.model.path] = _Team(detector, self._workers)
+        team = self._teams[plan.model.path]
+        analyst = Analyst(plan, slide, team.detector)
+        yield Crew(Abilities.of(team.detector, self._workers), partial(team.start, analyst))

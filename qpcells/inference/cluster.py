@@ -18,7 +18,7 @@ from qpcells import __version__
 from qpcells.core.errors import QpcellsError
 from qpcells.core.memory import reuse_freed_memory
 from qpcells.core.threads import usable_cores
-from qpcells.inference.analyst import Abilities, Analyst, Crew, Job
+from qpcells.inference.analyst import Abilities, Analyst, Crew, Job, Results
 from qpcells.inference.planning import ImagePlan
 from qpcells.models.store import open_model
 from qpcells.slides.opening import open_slide
@@ -101,6 +101,7 @@ class Cluster:
         self._address, self._jobs, self._device = address.strip(), jobs, (device, precision)
         self._run, self._resources = uuid.uuid4().hex, ExitStack()
         self._client: Any = None
+        self._abilities: dict[Path, Abilities] = {}
         reuse_freed_memory()  # every worker waits for the merging and writing here
 
     def __str__(self) -> str:
@@ -196,25 +197,29 @@ class Cluster:
                     "The cluster's scheduler is gone. Start it, and run this again to go on."
                 ) from error
 
-        def do(jobs: Iterable[Job]) -> Iterator[tuple[str, bytes]]:
-            waiting, names, finished = (
-                iter(jobs),
-                {},
-                distributed.as_completed(loop=self._client.loop),
-            )
+        @contextmanager
+        def start(jobs: Iterable[Job]) -> Iterator[Results]:
+            waiting, names = iter(jobs), {}
+            finished = distributed.as_completed(loop=self._client.loop)
 
             def send(count: int) -> None:
                 for job in islice(waiting, count):
                     names[future := submit(job)] = job.name
                     finished.add(future)
 
-            try:
-                send(_IN_FLIGHT)
+            def results() -> Results:
                 for future in finished:
                     yield names.pop(future), self._result(future)
                     send(1)
+
+            try:
+                send(_IN_FLIGHT)
+                yield results()
             finally:
                 for future in names:
                     future.release()
 
-        yield Crew(self._result(submit(None)), do)
+        # Asking anew for each image would queue behind the tiles of those before it.
+        if model.path not in self._abilities:
+            self._abilities[model.path] = self._result(submit(None))
+        yield Crew(self._abilities[model.path], start)

@@ -1,78 +1,35 @@
 """`qpcells infer`: the main job."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
-from qpcells.core.classes import class_parts
 from qpcells.core.errors import QpcellsError
-from qpcells.core.images import ImageEntry, ImageType, PixelSize
-from qpcells.core.regions import TISSUE_CLASS
+from qpcells.core.images import ImageType, PixelSize
 from qpcells.core.threads import usable_cores
-from qpcells.inference.analysing import analysed
 from qpcells.inference.analyst import Pool, Threads
-from qpcells.inference.blocks import Found
 from qpcells.inference.choosing import Request
 from qpcells.inference.cluster import Cluster
 from qpcells.inference.looks import Translation
-from qpcells.inference.merging import Merged, merge
 from qpcells.inference.planning import ImagePlan, plan_image
 from qpcells.inference.scope import Selection
-from qpcells.inference.scoring import COLOURS as SCORE_COLOURS
 from qpcells.inference.signals import ChannelRequest
 from qpcells.inference.tiling import TILE_GRID_PX
-from qpcells.markers.ihc import is_call, parse_compartment
+from qpcells.markers.ihc import parse_compartment
 from qpcells.models.mesmer import environment
 from qpcells.models.store import LEAST_PPV, MESMER, open_model, require_classifier
 from qpcells.projects.backends import BackendChoice
-from qpcells.projects.edit import Edit
 from qpcells.projects.project import PathLike, Project
-from qpcells.projects.record import current_record
 from qpcells.projects.saving import Change, require_writable
-from qpcells.slides.slide import Slide
 from qpcells.workflows.common import Failures, listed, log
+from qpcells.workflows.infer_run import ImageResult, Run
 from qpcells.workflows.opening import open_image
-from qpcells.workflows.scores import refresh_scores, score_settings
+from qpcells.workflows.scores import score_settings
 
 TILE_RANGE_PX = (TILE_GRID_PX, 8192)
-_TISSUE_COLOUR = (0, 150, 170)
-
-
-@dataclass(frozen=True)
-class ImageResult:
-    id: int
-    name: str
-    area_mm2: float
-    counts: dict[str, int]
-    """The new cells, by class."""
-    replaced: int
-    """Untouched cells of an earlier run that were removed."""
-    kept: int
-    """Cells that a person changed, added, deleted or reviewed, which were left so."""
-
-    def _grades(self) -> Counter[str]:
-        grades: Counter[str] = Counter()
-        for name, count in self.counts.items():
-            if is_call(name):
-                grades[class_parts(name)[-1].capitalize()] += count
-        return grades
-
-    @property
-    def positive_share(self) -> float | None:
-        """Of the new cells that were called, if any were."""
-        grades = self._grades()
-        return 1 - grades["Negative"] / grades.total() if grades else None
-
-    @property
-    def h_score(self) -> float | None:
-        grades = self._grades()
-        points = sum(grade * grades[f"{grade}+"] for grade in (1, 2, 3))
-        return 100 * points / grades.total() if points else None
 
 
 @dataclass
@@ -209,16 +166,16 @@ def infer(
             log.warning(note)
         progress.planned(result)
 
-        run = _Run(
+        run = Run(
             Change(opened, "infer", choice.backend),
             loading.result(),
             tile_px,
             fresh,
-            progress,
+            lambda image: open_image(image, finder, choice),
+            progress.advanced,
             failures,
         )
-        wanted = [plan for plan in plans if plan.areas and not dry_run]
-        result.images += run.analyse(wanted, lambda image: open_image(image, finder, choice))
+        result.images += run.analyse([plan for plan in plans if plan.areas and not dry_run])
     result.seconds = time.monotonic() - started
     return failures.checked(result)
 
@@ -251,70 +208,3 @@ def _threads(name: str, precision: str, workers: int) -> Pool:
     from qpcells.models.devices import choose_device
 
     return Threads(choose_device(name, precision), workers)
-
-
-@dataclass
-class _Run:
-    change: Change
-    pool: Pool
-    tile_px: int | None
-    fresh: bool
-    progress: Progress
-    failures: Failures
-
-    def analyse(
-        self,
-        plans: Sequence[ImagePlan],
-        opener: Callable[[ImageEntry], AbstractContextManager[Slide]],
-    ) -> Iterator[ImageResult]:
-        """Write each image while the next is searched, so that no device waits for the disk."""
-        writing: list[tuple[str, Future[ImageResult]]] = []
-
-        def written() -> Iterator[ImageResult]:
-            while writing:
-                label, future = writing.pop()
-                with self.failures.of(label):
-                    yield future.result()
-
-        with ThreadPoolExecutor(1) as writer:
-            for plan in plans:
-                with self.failures.of(plan.label), ExitStack() as held:
-                    slide = held.enter_context(opener(plan.image))
-                    advanced, folder = partial(self._advanced, plan), self.change.project.folder
-                    found = held.enter_context(
-                        analysed(plan, slide, self.pool, self.tile_px, folder, advanced)
-                    )
-                    yield from written()
-                    job = partial(self._write, plan, slide, found, held.pop_all())
-                    if plan is plans[-1]:  # here, Ctrl+C can stop it
-                        yield job()
-                    else:
-                        writing.append((plan.label, writer.submit(job)))
-            yield from written()
-
-    def _advanced(self, plan: ImagePlan, share: float) -> None:
-        self.progress.advanced(plan.label, share * plan.area_mm2)
-
-    def _write(self, plan: ImagePlan, slide: Slide, found: Found, held: ExitStack) -> ImageResult:
-        project = self.change.project
-        colours = plan.colours
-        if plan.tissue:
-            colours[TISSUE_CLASS] = _TISSUE_COLOUR
-
-        def prepare(edit: Edit) -> Merged:
-            record = current_record(project, plan.image, edit.data.index)
-            merged = merge(edit, plan, found, record, self.fresh)
-            refresh_scores(project, plan.image, edit, slide)
-            return merged
-
-        with held:
-            merged = self.change.edit_image(plan.image, prepare, SCORE_COLOURS | colours)
-        self.change.add_classes(colours)
-        if merged.incomplete:
-            log.warning(
-                "%s: Its regions grew during the run. Run infer again to fill the new parts.",
-                plan.label,
-            )
-        return ImageResult(
-            plan.image.id, plan.label, plan.area_mm2, merged.counts, merged.replaced, merged.kept
-        )
