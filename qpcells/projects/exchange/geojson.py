@@ -27,6 +27,13 @@ _OLD_KINDS = {
 }
 
 
+def compacted(item: dict[str, Any]) -> dict[str, Any]:
+    """Turn a polygon's ring into an array as it is parsed, since lists take far more room."""
+    if item.get("type") == "Polygon" and len(rings := item.get("coordinates") or []) == 1:
+        item["coordinates"] = [np.array(rings[0], float)]
+    return item
+
+
 def read_geojson(document: Any) -> Imported:
     """Read a parsed feature collection, list of features, feature or bare geometry."""
     imported = Imported([])
@@ -124,7 +131,7 @@ def _colour(owner: Mapping[str, Any]) -> Colour | None:
 def _shape(geometry: Mapping[str, Any]) -> BaseGeometry:
     rings = geometry.get("coordinates")
     if geometry["type"] == "Polygon" and rings and len(rings) == 1:  # nearly all, and much quicker
-        ring = np.array(rings[0], float)[:, :2]
+        ring = np.asarray(rings[0], float)[:, :2]
         shape = shapely.polygons(ring) if len(ring) >= 3 else shapely.Polygon()
     else:
         shape = shapely.force_2d(shapely.geometry.shape(dict(geometry)))

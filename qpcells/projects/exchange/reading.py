@@ -16,7 +16,7 @@ import shapely
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import read_limited
 from qpcells.projects.exchange.features import MAX_IMPORT_BYTES, Imported
-from qpcells.projects.exchange.geojson import read_geojson
+from qpcells.projects.exchange.geojson import compacted, read_geojson
 from qpcells.projects.exchange.hovernet import is_hovernet, read_hovernet
 from qpcells.projects.exchange.labels import LABEL_SUFFIXES, read_labels
 from qpcells.projects.exchange.points import TABLE_SUFFIXES, read_points
@@ -112,5 +112,6 @@ def _unpacked(file: IO[bytes]) -> bytes:
 
 
 def _read_json(data: bytes, type_info: Mapping[str, Any]) -> Imported:
-    document = json.loads(data)  # unlike orjson, it takes the bare NaN of QuPath 0.3 and 0.4
+    # Unlike orjson, this takes the bare NaN of QuPath 0.3 and 0.4.
+    document = json.loads(data, object_hook=compacted)
     return read_hovernet(document, type_info) if is_hovernet(document) else read_geojson(document)
