@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shutil
 import signal
@@ -11,13 +12,16 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 import qpcells
 from qpcells import QpcellsError
+from qpcells.core.regions import USUAL_PIXEL, Locator, containers
 from qpcells.inference import detector
 from qpcells.inference.analyst import Analyst
 from qpcells.inference.batching import BatchingDetector
 from qpcells.inference.planning import ImagePlan
+from qpcells.inference.tiling import default_tile_px, shared_tile_px
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.projects.builtin import BuiltinBackend
 from qpcells.workflows.infer import Progress
@@ -243,9 +247,7 @@ def test_the_plan_says_when_the_result_will_be_heavy_for_qupath(study, monkeypat
 
 
 def test_an_image_is_written_while_the_next_is_searched(study, tmp_path, monkeypatch):
-    qpcells.new(
-        study.path, [shutil.copy(tmp_path / "colon.tif", tmp_path / f"{n}.tif") for n in "bc"]
-    )
+    add_copies(study, tmp_path, "bc")
     write, searching = BuiltinBackend.write, threading.Event()
 
     def slow(self, image, *rest):
@@ -265,3 +267,60 @@ def test_an_image_is_written_while_the_next_is_searched(study, tmp_path, monkeyp
     assert [image.name for image in raised.value.result.images] == ["colon.tif", "c.tif"]
     assert len(study.index(0)) == len(study.index(2)) > len(study.index(1)) == 0
     assert {path.parts[-3] for path in blocks(study)} == {"2"}  # its tiles wait for another run
+
+
+def add_copies(study, tmp_path, names):
+    slides = [shutil.copy(tmp_path / "colon.tif", tmp_path / f"{name}.tif") for name in names]
+    qpcells.new(study.path, slides)
+
+
+def test_small_images_are_searched_side_by_side(study, tmp_path, monkeypatch):
+    add_copies(study, tmp_path, "bc")
+    find, together = Analyst.find, threading.Barrier(3, timeout=60)
+    monkeypatch.setattr(Analyst, "find", lambda *given: (together.wait(), find(*given))[1])
+    threads, seen = torch.get_num_threads(), []
+
+    class Watching(Progress):
+        def advanced(self, label, area_mm2):
+            seen.append((label, threading.current_thread()))
+
+    result = study.infer(workers=3, tile_px=4096, progress=Watching())
+    names = ["colon.tif", "b.tif", "c.tif"]
+    assert [image.name for image in result.images] == names
+    assert seen == [(name, threading.current_thread()) for name in names]
+    assert_same(study.cells(0), study.cells(2))
+    assert torch.get_num_threads() == threads
+
+
+def test_an_interruption_lets_go_of_the_images_that_were_started_early(study, tmp_path):
+    add_copies(study, tmp_path, "bc")
+    with pytest.raises(KeyboardInterrupt) as held_by_the_caller:
+        study.infer(progress=StopAt(3), **SMALL)
+    assert len(blocks(study)) == 3
+    for image in study.project.images:
+        with FileLock(study.folder / f"qpcells/unfinished/{image.id}.lock", timeout=0):
+            assert held_by_the_caller.traceback
+    assert len(study.infer(**SMALL).images) == 3
+    assert not blocks(study)
+
+
+def test_cells_reach_their_parents_from_batches_of_any_mix(study, monkeypatch):
+    expected = local_cells(study)
+    width, height = np.ceil(expected.index.xy_px.max(axis=0)) + 20
+    study.draw((0, 0, width, height), "Tumor")
+    for left in range(0, int(width) - 150, 200):
+        study.draw((left, 100, left + 150, 250), "Stroma")
+    monkeypatch.setattr("qpcells.inference.blocks._BATCH_CELLS", len(expected) // 3)
+    study.infer(**SMALL)
+    with study.read() as data:
+        parents = data.parents()
+        regions = containers(data.annotations, USUAL_PIXEL)
+        assert np.array_equal(parents, Locator(data.index).innermost(regions))
+    assert len(np.unique(parents)) > 2
+    assert_same(study.cells(), expected)
+
+
+@pytest.mark.parametrize("workers", [2, 4, 8])
+def test_every_core_gets_a_share_of_a_square_millimetre(workers):
+    side = min(shared_tile_px(2000**2, workers), default_tile_px(workers))
+    assert 2 * workers <= math.ceil(2000 / side) ** 2 <= 16
