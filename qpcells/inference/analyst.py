@@ -108,12 +108,14 @@ class Pool(Protocol):
 
 
 class _Team:
-    """A detector and its threads, which serve all images: each compiles kernels for itself."""
+    """A detector and its threads, which stay while any image has jobs.
+
+    Each thread compiles kernels for itself, but also holds memory that the writing could use.
+    """
 
     def __init__(self, detector: "Detector", workers: int) -> None:
         self.detector, self._count = detector, workers + detector.waiting_threads
-        self._threads, self._running = ThreadPoolExecutor(self._count), ExitStack()
-        self._images = 0
+        self._running, self._images = ExitStack(), 0
 
     @contextmanager
     def start(self, analyst: Analyst, jobs: Iterable[Job]) -> Iterator[Results]:
@@ -122,6 +124,7 @@ class _Team:
 
         if not self._images:
             self._running.enter_context(self.detector.running())
+            self._threads = self._running.enter_context(ThreadPoolExecutor(self._count))
         self._images += 1
         try:
             with under_way(work, jobs, self._threads, 4 * self._count) as results:
