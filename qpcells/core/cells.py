@@ -1,7 +1,7 @@
 """Cells as columns of arrays, in QuPath's full-resolution pixels."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,8 @@ class CellIndex:
         if not parts:
             return cls.new(np.empty((0, 2)), np.empty(0, int), (), Plane())
         names = tuple(dict.fromkeys(name for part in parts for name in part.class_names))
+        if len(filled := [part for part in parts if len(part)]) == 1:  # spare a copy of a slide
+            return replace(filled[0], class_index=filled[0].classes_among(names), class_names=names)
         columns = {name: np.concatenate([getattr(p, name) for p in parts]) for name in _ARRAYS}
         columns["class_index"] = np.concatenate([part.classes_among(names) for part in parts])
         return cls(**columns, class_names=names)

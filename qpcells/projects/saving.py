@@ -28,6 +28,7 @@ from qpcells.core.files import (
     write_whole,
 )
 from qpcells.core.images import ImageEntry
+from qpcells.core.memory import release_freed_memory
 from qpcells.core.objects import Annotation, Colour, with_scores
 from qpcells.projects import qpproj
 from qpcells.projects.arrays import save_arrays
@@ -43,6 +44,7 @@ T = TypeVar("T")
 Digests = tuple[str | None, str | None]
 CELLS_NAME, _RECORD_NAME = "cells.npz", "record.npz"
 _ATTEMPTS = 4
+_MANY_CELLS = 1_000_000
 _RETRY_AFTER_S = 0.5
 
 
@@ -195,6 +197,8 @@ class Change:
         """Write the new file and read it back. Return its summary, and the old and new digests."""
         expectation = Expectation.of(edit)
         self.backend.write(image, snapshot, edit, partial, self.history.staging)
+        if len(expectation.cells) > _MANY_CELLS:
+            release_freed_memory()
         try:
             with (
                 ThreadPoolExecutor(3) as meanwhile,
