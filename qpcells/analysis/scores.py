@@ -99,8 +99,9 @@ class Population:
     def scores(self, rows: NDArray[np.intp], area_mm2: float, field_mm2: float) -> Iterator[Score]:
         """Counts are of all `rows`, as QuPath's are. All else is of those on analysed ground."""
         kept = rows[self.analysed[rows]]
+        classes = self.classes[kept]
         stored, counted = (
-            np.bincount(self.classes[r], minlength=len(self.names)) for r in (rows, kept)
+            np.bincount(own, minlength=len(self.names)) for own in (self.classes[rows], classes)
         )
         yield Score(AREA, "area", "", area_mm2)
         if len(kept) < len(rows):
@@ -117,7 +118,6 @@ class Population:
                 AREA,
             )
         yield from self._ratios(kept)
-        classes = self.classes[kept]
         for name, members in self.groups.items() if area_mm2 >= field_mm2 else ():
             places = self.xy_um.take(kept.compress(members.take(classes)), axis=0)
             peak = fullest(places, radius_of(field_mm2))

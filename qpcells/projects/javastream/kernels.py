@@ -117,8 +117,8 @@ def fill_records(steps: Integers, values: Bytes, sizes: Integers, data: Bytes) -
 
     `sizes` is (steps, records), in bytes, and `values` has the gaps' contents in that order.
     """
-    at, ends = 0, np.cumsum(sizes.sum(axis=1))
-    taken = ends - sizes.sum(axis=1)
+    totals = sizes.sum(axis=1)
+    at, taken = 0, np.cumsum(totals) - totals
     for record in range(sizes.shape[1]):
         for index in range(len(steps)):
             kind, size = steps[index, 2], sizes[index, record]
