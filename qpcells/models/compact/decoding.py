@@ -17,13 +17,13 @@ from qpcells.models.compact import layout
 from qpcells.models.compact.layout import OUTPUT_MARGIN_PX, STRIDE_PX, TYPICAL_RADIUS_PX
 from qpcells.models.finding import Nuclei
 
-_VOTE_REACH = 2  # in grid cells; both reaches are part of MARGIN_PX
+_VOTE_REACH = 1  # in grid cells; both reaches are part of MARGIN_PX
 _RIVAL_REACH = 3
-_VOTE_SIGMA_PX = 2.5
-_SHAPE_SHARPNESS = 3  # a loose vote counts for a nucleus, but would blur its outline
+_VOTE_SIGMA_PX = 3.0
+_SHAPE_SHARPNESS = 4  # a loose vote counts for a nucleus, but would blur its outline
 _CLOSEST_PX = 3.0
-_LEAST_VOTE = 0.1
-_CANDIDATES_IN_CACHE = 4096
+_LEAST_VOTE = 0.2  # fainter cells may vote, but as candidates they give false nuclei
+_CANDIDATES_IN_CACHE = 16384
 _DIRECTIONS = torch.from_numpy(layout.RAY_DIRECTIONS.T.copy()).float()
 _RAY_RANGE_PX = (1.0, 60.0)  # a positive minimum keeps every outline simple after rounding
 
@@ -77,8 +77,7 @@ def decode(output: Tensor, threshold: float) -> list[Nuclei]:
     count, channels, height, width = output.shape
     grid = output.permute(0, 2, 3, 1).reshape(-1, channels).contiguous()
     maps = grid.new_empty(3, len(grid), dtype=torch.float32)
-    for channel, target in enumerate(maps):
-        target.copy_(grid[:, channel])
+    maps.copy_(grid[:, : len(maps)].contiguous().T)  # one pass over the grid, not one a row
     maps[layout.CENTRE].sigmoid_()
     maps[layout.OFFSET] *= STRIDE_PX
 
