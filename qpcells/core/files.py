@@ -1,6 +1,7 @@
 """Replace a file whole or not at all."""
 
 import hashlib
+import io
 import os
 import shutil
 import tempfile
@@ -8,11 +9,26 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from qpcells.core.errors import QpcellsError
 
 _PARTIAL = ".qpcells-partial"
+_LARGEST_WRITE_BYTES = 256 << 10
+
+
+class _Piecewise(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        return super().write(data[:_LARGEST_WRITE_BYTES])
+
+
+def open_large(path: Path) -> BinaryIO:
+    """Open a file for writing much, which reaches the system in small pieces.
+
+    Linux caches a large write in huge pages. A virtual machine hands those back to its host when
+    they are free, and getting one again takes ten times as long as filling it.
+    """
+    return io.BufferedWriter(_Piecewise(path, "w"))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from qpcells.core.cells import CellIndex, Cells
-from qpcells.core.files import explained_write
+from qpcells.core.files import explained_write, open_large
 from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
 from qpcells.core.ragged import offsets_of
@@ -71,7 +71,8 @@ class Blocks:
             return False
 
     def put(self, name: str, packed: bytes) -> None:
-        self._path(name).write_bytes(packed)
+        with open_large(self._path(name)) as file:
+            file.write(packed)
 
     def index(self, name: str) -> CellIndex:
         with np.load(self._path(name)) as arrays:

@@ -10,7 +10,7 @@ import numpy as np
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import replacing
+from qpcells.core.files import open_large, replacing
 
 FORMAT_VERSION = 1
 
@@ -29,7 +29,7 @@ def save_arrays(path: Path, parts: Mapping[str, CellIndex | np.ndarray]) -> None
             }
         else:
             arrays[name] = part
-    with replacing(path) as partial, partial.open("wb") as file:
+    with replacing(path) as partial, open_large(partial) as file:
         np.savez(file, allow_pickle=False, **arrays)
 
 

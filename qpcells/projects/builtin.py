@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from qpcells.core.files import open_large
 from qpcells.core.images import ImageEntry
 from qpcells.core.objects import is_score
 from qpcells.projects.edit import Edit
@@ -31,7 +32,7 @@ class BuiltinBackend:
             ]
             at = types[-1] if types else items.index(edit.data.hierarchy)
             items[at : at + bool(types)] = [image_type_node(IMAGE_TYPES[edit.image_type])]
-        with target.open("wb") as file:
+        with open_large(target) as file:
             write_stream(file, items)
 
     def close(self) -> None:

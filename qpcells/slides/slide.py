@@ -54,13 +54,17 @@ class Slide:
         self.close()
 
     def close(self) -> None:
-        self._segments.clear()
-        self._parts.clear()
+        self.forget_pixels()
         self._reader.close()
+
+    def forget_pixels(self) -> None:
+        """Empty the caches."""
+        for cached in (*self._segments, *self._parts):
+            cached.cache_clear()
 
     def _cached(
         self, read: Callable[..., NDArray], level: int, pixel_bytes: int, most_bytes: int
-    ) -> Callable[..., NDArray]:
+    ) -> Any:
         width, height = self._reader.segment_size(level)
         strips = width >= self._reader.description.levels[level].width
         count = most_bytes // (width * height * pixel_bytes)

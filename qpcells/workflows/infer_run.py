@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from qpcells.core.classes import class_parts
 from qpcells.core.images import ImageEntry
+from qpcells.core.memory import release_freed_memory
 from qpcells.core.regions import TISSUE_CLASS
 from qpcells.inference.analysing import analysing
 from qpcells.inference.analyst import Pool
@@ -27,6 +28,7 @@ from qpcells.workflows.scores import refresh_scores
 
 _TISSUE_COLOUR = (0, 150, 170)
 _SMALL_MM2, _SMALL_AT_ONCE = 1, 8
+_LARGE_MM2 = 10  # from here on, writing needs as much memory as the search gave up
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,9 @@ class Run:
         self.advanced(plan.label, share * plan.area_mm2)
 
     def _write(self, plan: ImagePlan, slide: Slide, found: Found, held: ExitStack) -> ImageResult:
+        slide.forget_pixels()
+        if plan.area_mm2 > _LARGE_MM2:
+            release_freed_memory()
         project = self.change.project
         colours = plan.colours
         if plan.tissue:
