@@ -19,7 +19,7 @@ TILE_GRID_PX = 64
 GPU_TILE_PX = 1536
 _AROUND_PX = 1024
 REACH_PX = 16
-"""How far outside an area a grid cell may find a nucleus inside it. H&E models need about 8."""
+"""How far outside an area a grid cell may find a nucleus inside it. Our models need up to 8."""
 _LEAST_SHARED_PX = 640
 
 
