@@ -14,7 +14,7 @@ MARGIN_PX = 96
 """Pixels further from a tile's core cannot influence its nuclei, at the usual depth."""
 
 OUTPUT_MARGIN_PX = 20
-"""The part of that margin that the decoding still needs."""
+"""The part left for decoding: a cell more than it needs, so that bands keep to whole cells."""
 
 RAYS = 32
 RAY_ANGLES = np.arange(RAYS) * (2 * np.pi / RAYS)
