@@ -142,7 +142,7 @@ def test_conditions_mean_what_they_do_in_python(text):
 @given(st.text(alphabet="ab &|!()+-?\"'.;_", max_size=20))
 def test_any_text_parses_or_says_why_not(text):
     try:
-        assert isinstance(logic.parse(text), logic.Condition)
+        assert isinstance(logic.parse(text), logic.Condition.__value__)
     except ValueError as error:
         assert "should" in str(error)  # noqa: PT017
 

@@ -255,7 +255,7 @@ def test_the_papers_settings_take_a_step(recipe, tmp_path, monkeypatch):
     weights = [weight.clone() for weight in task.network.parameters()]
     optimiser.step()
     assert before.isfinite()
-    assert not all(map(torch.equal, weights, task.network.parameters()))
+    assert not all(map(torch.equal, weights, task.network.parameters(), strict=True))
 
 
 def test_the_plateau_schedule_waits_25_epochs(monkeypatch):

@@ -199,7 +199,7 @@ def test_four_readers_at_once_and_a_killed_server_lose_no_answer(folder):
                     connection.request("PUT", f"{address.path}answers/{number % 6}/{number % 7}")
                     reply = connection.getresponse()
                     assert (reply.status, reply.read()) == (204, b"")
-                except (OSError, HTTPException):
+                except OSError, HTTPException:
                     return confirmed, {number % 6: number % 7}
                 confirmed[number % 6] = number % 7
                 if number == 15:

@@ -119,5 +119,5 @@ def _pixels(cells: Rings, nuclei: Rings, height: int, width: int) -> tuple[NDArr
                     places[free[kind]] = (top + y) * width + left + x
                     free[kind] += 1
         ends[row * _KINDS : (row + 1) * _KINDS] = free
-        used += sizes.sum()
+        used += int(sizes.sum())
     return places[:used], ends

@@ -43,7 +43,7 @@ class Candidates:
         side_px: NDArray,
         cells: CellIndex,
         values: NDArray,
-    ) -> "Candidates":
+    ) -> Candidates:
         """Lay a grid over an area. `values` has a row of the cells' doubt, then other traits."""
         first, last = np.floor(np.reshape(area.bounds, (2, 2)) / side_px).astype(int)
         columns, rows = last - first + 1

@@ -163,7 +163,7 @@ def train(
     """Train a model. Run it again to resume."""
     from qpcells.terminal.training import TerminalTraining
 
-    def work() -> "TrainResult":
+    def work() -> TrainResult:
         with TerminalTraining(dry_run) as progress:
             return qpcells.train(
                 sources,

@@ -136,7 +136,7 @@ def infer(
     """Find, classify and measure the cells in a project."""
     from qpcells.terminal.progress import TerminalProgress
 
-    def work() -> "InferResult":
+    def work() -> InferResult:
         with TerminalProgress(dry_run) as progress:
             return qpcells.infer(
                 project,
@@ -312,7 +312,7 @@ def demo(
     """Run the main job on sample images, with no download."""
     from qpcells.terminal.progress import TerminalProgress
 
-    def work() -> "DemoResult":
+    def work() -> DemoResult:
         with TerminalProgress() as progress:
             return qpcells.demo(folder, progress=progress)
 

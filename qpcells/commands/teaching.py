@@ -54,7 +54,7 @@ def stain(
     """Make virtual H&E slides, or give H&E another look."""
     from qpcells.terminal.bar import Bar
 
-    def work() -> "StainResult":
+    def work() -> StainResult:
         with Bar() as bar:
             bar.begin(1)
             return qpcells.stain(

@@ -41,7 +41,7 @@ class CellIndex:
         class_index: NDArray[np.integer],
         class_names: Sequence[str],
         plane: Plane,
-    ) -> "CellIndex":
+    ) -> CellIndex:
         """Describe plain detections, with new IDs. Classes of one name become one."""
         count, names = len(xy_px), tuple(dict.fromkeys(class_names))
         if len(names) < len(class_names):
@@ -57,7 +57,7 @@ class CellIndex:
         )
 
     @classmethod
-    def join(cls, parts: Sequence["CellIndex"]) -> "CellIndex":
+    def join(cls, parts: Sequence[CellIndex]) -> CellIndex:
         if not parts:
             return cls.new(np.empty((0, 2)), np.empty(0, int), (), Plane())
         names = tuple(dict.fromkeys(name for part in parts for name in part.class_names))
@@ -70,7 +70,7 @@ class CellIndex:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: NDArray[Any]) -> "CellIndex":
+    def take(self, rows: NDArray[Any]) -> CellIndex:
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         columns = {name: getattr(self, name).take(rows, axis=0) for name in _ARRAYS}
         return CellIndex(**columns, class_names=self.class_names)
@@ -101,7 +101,7 @@ class Cells:
     """The few rows that a person named."""
 
     @classmethod
-    def join(cls, parts: Sequence["Cells"]) -> "Cells":
+    def join(cls, parts: Sequence[Cells]) -> Cells:
         if len(parts) < 2:
             return (
                 parts[0] if parts else cls(CellIndex.join([]), Outlines.none(0), Outlines.none(0))
@@ -127,7 +127,7 @@ class Cells:
         values = self.measurements.get(name)
         return np.full(len(self), np.nan, np.float32) if values is None else values
 
-    def take(self, rows: NDArray[Any]) -> "Cells":
+    def take(self, rows: NDArray[Any]) -> Cells:
         """Select rows, by number or by mask."""
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         kept = enumerate(rows.tolist()) if self.names else ()

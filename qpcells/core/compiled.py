@@ -1,14 +1,12 @@
 """The decorator for hot loops."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import cast
 
 from numba import njit
 
-F = TypeVar("F", bound=Callable[..., object])
 
-
-def compiled(function: F) -> F:
+def compiled[F: Callable[..., object]](function: F) -> F:
     """Compile on first use, keep the result on disk, and release the GIL while running."""
     try:
         return cast(F, njit(cache=True, nogil=True, error_model="numpy")(function))

@@ -19,7 +19,7 @@ class Brightness(NamedTuple):
     bright: float
 
     @classmethod
-    def of(cls, values: NDArray) -> "Brightness":
+    def of(cls, values: NDArray) -> Brightness:
         finite = values[np.isfinite(values)]
         dark, bright = np.percentile(finite, (1, 99.7)) if finite.size else (0, 0)
         return cls(float(dark), float(bright))

@@ -22,7 +22,7 @@ class ImageType(StrEnum):
     FLUORESCENCE = "fluorescence"
 
     @classmethod
-    def parse(cls, text: str) -> "ImageType":
+    def parse(cls, text: str) -> ImageType:
         try:
             return cls(text.lower().replace("&", ""))
         except ValueError:
@@ -46,7 +46,7 @@ class PixelSize(NamedTuple):
         return all(PIXEL_SIZE_RANGE_UM[0] <= side <= PIXEL_SIZE_RANGE_UM[1] for side in self)
 
     @classmethod
-    def given(cls, size_um: float) -> "PixelSize":
+    def given(cls, size_um: float) -> PixelSize:
         """Check a size that the user typed."""
         size = cls(size_um, size_um)
         if not size.believable:
@@ -89,7 +89,7 @@ class Description:
         """Whether it can be read as 8-bit RGB, though it may be stored as three channels."""
         return self.dtype == "uint8" and (self.is_rgb or len(self.channels) == 3)
 
-    def wrapped(self, builder: Mapping[str, Any]) -> "Description":
+    def wrapped(self, builder: Mapping[str, Any]) -> Description:
         """Return how the image looks through one of QuPath's wrapping servers."""
         kind = builder.get("builderType")
         if kind == "cropped":

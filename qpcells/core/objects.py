@@ -27,7 +27,7 @@ class Plane(NamedTuple):
 class Annotation:
     """An annotation or a TMA core, in QuPath's full-resolution pixels."""
 
-    shape: "BaseGeometry"
+    shape: BaseGeometry
     class_name: str = ""
     name: str = ""
     plane: Plane = Plane()

@@ -25,17 +25,17 @@ class Outlines:
     irregular: Mapping[int, BaseGeometry] = field(default_factory=dict)
 
     @classmethod
-    def of_rings(cls, rings: NDArray[np.floating]) -> "Outlines":
+    def of_rings(cls, rings: NDArray[np.floating]) -> Outlines:
         """Take (N, V, 2) rings."""
         count, corners, _ = rings.shape
         return cls(rings.reshape(-1, 2).astype(np.float32), np.arange(count + 1) * corners)
 
     @classmethod
-    def none(cls, count: int) -> "Outlines":
+    def none(cls, count: int) -> Outlines:
         return cls.of_rings(np.empty((count, 0, 2)))
 
     @classmethod
-    def of_shapes(cls, shapes: Sequence[BaseGeometry | None] | NDArray[np.object_]) -> "Outlines":
+    def of_shapes(cls, shapes: Sequence[BaseGeometry | None] | NDArray[np.object_]) -> Outlines:
         array = np.array(shapes, object)
         plain = shapely.get_type_id(array) == shapely.GeometryType.POLYGON
         plain &= (shapely.get_num_interior_rings(array) == 0) & ~shapely.is_empty(array)
@@ -47,7 +47,7 @@ class Outlines:
         return cls(vertices.astype(np.float32), offsets_of(corners - plain), irregular)
 
     @classmethod
-    def join(cls, parts: Sequence["Outlines"]) -> "Outlines":
+    def join(cls, parts: Sequence[Outlines]) -> Outlines:
         firsts = offsets_of(np.array([len(part) for part in parts])).tolist()
         return cls(
             np.concatenate([part.vertices for part in parts]),
@@ -66,14 +66,14 @@ class Outlines:
     def corners(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
-    def take(self, rows: NDArray[np.integer]) -> "Outlines":
+    def take(self, rows: NDArray[np.integer]) -> Outlines:
         corners = self.corners[rows]
         raw = gather(self.vertices.reshape(-1).view(np.uint8), self.offsets[rows] * 8, corners * 8)
         kept = enumerate(rows.tolist()) if self.irregular else ()
         irregular = {new: self.irregular[old] for new, old in kept if old in self.irregular}
         return Outlines(raw.view(np.float32).reshape(-1, 2), offsets_of(corners), irregular)
 
-    def rings(self) -> tuple["Outlines", NDArray[np.intp], NDArray[np.int_]]:
+    def rings(self) -> tuple[Outlines, NDArray[np.intp], NDArray[np.int_]]:
         """Return every ring by itself, the row that each belongs to, and 1, or -1 for a hole."""
         rows = np.flatnonzero(self.corners >= 3)
         parts, owners = shapely.get_parts(

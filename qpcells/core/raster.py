@@ -88,10 +88,10 @@ def _paint_rings(
 def label_centres(instances: NDArray) -> tuple[NDArray[np.int32], NDArray[np.float64], NDArray]:
     """Number a label image's objects from 1. Also return their centres and their old numbers."""
     numbers, inverse = np.unique(np.append(0, instances), return_inverse=True)
-    rows = inverse[1:].reshape(instances.shape).astype(np.int32)
+    rows: NDArray[np.int32] = inverse[1:].reshape(instances.shape).astype(np.int32)
     y, x = np.nonzero(rows)
     sums = [np.bincount(rows[y, x], w, len(numbers))[1:] for w in (x + 0.5, y + 0.5, None)]
-    return rows, np.column_stack(sums[:2]) / sums[2][:, None], numbers[1:]
+    return rows, np.asarray(np.column_stack(sums[:2]) / sums[2][:, None], float), numbers[1:]
 
 
 @compiled

@@ -42,7 +42,7 @@ class Stains:
         with np.errstate(all="ignore"):
             return bool(np.isfinite(self.matrix()).all() and min(self.background) > 0)
 
-    def same_as(self, other: "Stains") -> bool:
+    def same_as(self, other: Stains) -> bool:
         """Compare to within the digits that QuPath keeps when it saves."""
         if self == other:
             return True

@@ -6,21 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import TypeVar
-
-Job = TypeVar("Job")
-Result = TypeVar("Result")
 
 _MOST_HELPERS = 6  # more would only wait for the GIL
 
 
 def usable_cores() -> int:
     """Count the cores that this process may use, which on a cluster is fewer than the node has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 @contextmanager
-def under_way(
+def under_way[Job, Result](
     work: Callable[[Job], Result], jobs: Iterable[Job], pool: ThreadPoolExecutor, most_ahead: int
 ) -> Iterator[Iterator[Result]]:
     """Start the first jobs now, and give all results in order. None runs on after the block."""
@@ -42,7 +38,7 @@ def under_way(
         wait([future for future in ahead if not future.cancel()])
 
 
-def in_order(
+def in_order[Job, Result](
     work: Callable[[Job], Result], jobs: Iterable[Job], workers: int | None = None
 ) -> Iterator[Result]:
     """Yield each job's result in order, keeping only a few jobs ahead.

@@ -42,7 +42,7 @@ class Labels:
     """How many cells lie in `known`, if they were counted but not marked."""
 
     @classmethod
-    def of_instances(cls, instances: NDArray, names: Mapping[int, str] | None = None) -> "Labels":
+    def of_instances(cls, instances: NDArray, names: Mapping[int, str] | None = None) -> Labels:
         """Take a label image with any numbering, and perhaps a class for each number."""
         rows, xy, numbers = label_centres(instances)
         return cls(xy, [(names or {}).get(int(number), "") for number in numbers], rows)
@@ -56,7 +56,7 @@ class Labels:
             else int(np.count_nonzero(np.bincount(self.instances.ravel())[1:]))
         )
 
-    def without(self, unwanted: Callable[[str], bool]) -> "Labels":
+    def without(self, unwanted: Callable[[str], bool]) -> Labels:
         """Turn the labels of some classes into background."""
         kept = np.array([not (name and unwanted(name)) for name in self.names], bool)
         numbers = np.append(0, np.cumsum(kept) * kept).astype(np.int32)
@@ -94,7 +94,7 @@ class LabelledImage:
     stains: Stains | None = None
     """Its project's stain vectors."""
 
-    def without(self, unwanted: Callable[[str], bool]) -> "LabelledImage":
+    def without(self, unwanted: Callable[[str], bool]) -> LabelledImage:
         return replace(self, labels=lambda: self.labels().without(unwanted))
 
 

@@ -26,7 +26,7 @@ class Match:
     def pairs(self) -> int:
         return len(self.label_index)
 
-    def where(self, kept: NDArray) -> "Match":
+    def where(self, kept: NDArray) -> Match:
         """Return some of the pairs."""
         return replace(
             self,

@@ -88,7 +88,7 @@ class Fourfold(NamedTuple):
     tn: float
 
     @classmethod
-    def of(cls, matrix: NDArray[np.integer], true: int, predicted: int) -> "Fourfold":
+    def of(cls, matrix: NDArray[np.integer], true: int, predicted: int) -> Fourfold:
         pairs = matrix[:-2, :-1]
         tp, row, column = pairs[true, predicted], pairs[true].sum(), pairs[:, predicted].sum()
         return cls(tp, column - tp, row - tp, pairs.sum() - row - column + tp)

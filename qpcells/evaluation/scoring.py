@@ -24,7 +24,7 @@ class Groups:
     of_label: Mapping[str, int]
 
     @classmethod
-    def of(cls, classes: Sequence[str], meanings: Mapping[str, Sequence[str]]) -> "Groups":
+    def of(cls, classes: Sequence[str], meanings: Mapping[str, Sequence[str]]) -> Groups:
         group = np.arange(len(classes))
         for allowed in filter(None, meanings.values()):
             joined = group[[classes.index(name) for name in allowed]]
@@ -93,15 +93,13 @@ class Counts:
         return int(true), int(found)
 
     @classmethod
-    def sum(cls, parts: Sequence["Counts"]) -> "Counts":
+    def sum(cls, parts: Sequence[Counts]) -> Counts:
         """Add up the fields of one region. What any of them lacks, the whole lacks."""
         columns = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(None if any(v is None for v in c) else sum(c) for c in columns))  # type: ignore[arg-type]
 
     @classmethod
-    def of_count(
-        cls, count: int, predictions: Objects, groups: Groups, threshold: float
-    ) -> "Counts":
+    def of_count(cls, count: int, predictions: Objects, groups: Groups, threshold: float) -> Counts:
         found = np.count_nonzero(predictions.counted & predictions.above(threshold))
         nothing = np.zeros((len(groups.names) + 2, len(groups.classes) + 1), np.int64)
         return cls(nothing, unplaced=np.array([count, found]))

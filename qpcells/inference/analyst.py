@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Analyst:
     """Any number of threads may use one. Its results are `pack`ed."""
 
-    def __init__(self, plan: ImagePlan, slide: Slide, detector: "Detector") -> None:
+    def __init__(self, plan: ImagePlan, slide: Slide, detector: Detector) -> None:
         slide.use_pixel_size(plan.pixel_size)
         self._plan, self._slide, signals = plan, slide, plan.signals
         read: Read = slide.read
@@ -78,7 +78,7 @@ class Abilities(NamedTuple):
     largest_tile_px: int
 
     @classmethod
-    def of(cls, detector: "Detector", workers: int) -> "Abilities":
+    def of(cls, detector: Detector, workers: int) -> Abilities:
         device, on_cpu = detector.device, detector.device.where.type == "cpu"
         usual_px = default_tile_px(workers) if on_cpu else GPU_TILE_PX
         tile_px = min(usual_px, detector.largest_tile_px or usual_px)
@@ -113,7 +113,7 @@ class _Team:
     Each thread compiles kernels for itself, but also holds memory that the writing could use.
     """
 
-    def __init__(self, detector: "Detector", workers: int) -> None:
+    def __init__(self, detector: Detector, workers: int) -> None:
         self.detector, self._count = detector, workers + detector.waiting_threads
         self._running, self._images = ExitStack(), 0
 
@@ -138,7 +138,7 @@ class _Team:
 class Threads:
     """The pool of this machine."""
 
-    def __init__(self, device: "Device", workers: int) -> None:
+    def __init__(self, device: Device, workers: int) -> None:
         self._device, self._workers = device, workers
         self._teams: dict[Path, _Team] = {}
 

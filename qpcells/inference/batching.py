@@ -53,7 +53,7 @@ class _Feeder:
         if self._stream:  # the weights may still be on their way
             self._stream.wait_stream(torch.cuda.current_stream(where))
 
-    def feed(self, waiting: "queue.SimpleQueue[_Request | None]") -> None:
+    def feed(self, waiting: queue.SimpleQueue[_Request | None]) -> None:
         while (first := waiting.get()) is not None:
             batch = [first]
             with suppress(queue.Empty):

@@ -67,7 +67,7 @@ class Blocks:
         try:
             with zipfile.ZipFile(self._path(name)) as block:
                 return block.testzip() is None
-        except (OSError, EOFError, zipfile.BadZipFile):
+        except OSError, EOFError, zipfile.BadZipFile:
             return False
 
     def put(self, name: str, packed: bytes) -> None:

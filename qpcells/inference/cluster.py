@@ -48,7 +48,7 @@ class _Order:
 
 
 @lru_cache(2)
-def _detector(run: str, model: str, device: tuple[str, str]) -> tuple["Detector", ExitStack]:
+def _detector(run: str, model: str, device: tuple[str, str]) -> tuple[Detector, ExitStack]:
     from qpcells.inference.detector import make_detector
     from qpcells.models.devices import choose_device
 

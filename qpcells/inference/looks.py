@@ -91,7 +91,7 @@ def generator_input(slide: Slide, channels: Sequence[str]) -> Read:
     )
 
 
-def generate(generator: "Generator", pixels: NDArray[np.uint8], device: "Device") -> Rgb:
+def generate(generator: Generator, pixels: NDArray[np.uint8], device: Device) -> Rgb:
     """Run a generator that is ready for inference on one (H, W, C) picture of any size."""
     import torch
 
@@ -133,7 +133,7 @@ class _Generated(Reader):
         """Nothing is held open."""
 
 
-def translated(slide: Slide, model: Model, device: "Device") -> Read:
+def translated(slide: Slide, model: Model, device: Device) -> Read:
     generator = device.place(model.generator())
     read, own = generator_input(slide, model.card.channels), slide.scale(model.card.pixel_size_um)
     if model.card.network["inputs"] != (len(model.card.channels) or 3):
@@ -205,7 +205,7 @@ class Translation:
             )
         return model
 
-    def of(self, slide: Slide, metadata: Mapping[str, str], device: "Device") -> Read:
+    def of(self, slide: Slide, metadata: Mapping[str, str], device: Device) -> Read:
         if model := self.model_for(metadata):
             return translated(slide, model, device)
         read = generator_input(slide, ())

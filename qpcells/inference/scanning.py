@@ -38,7 +38,7 @@ class Scanner:
     """Gives the detector's pixels, from the arguments of `Slide.read`."""
     scale: Scale
     pixel_size: PixelSize
-    detector: "Detector"
+    detector: Detector
     class_names: tuple[str, ...]
     stains: Stains | None
     """With none, nothing is measured yet."""

@@ -62,7 +62,7 @@ class Scope:
         record: Record,
         selection: Selection,
         pixel_size: PixelSize,
-    ) -> "Scope":
+    ) -> Scope:
         foreign = Locator(cells.take(~compare(record.cells, cells).ours & (cells.kinds != TILE)))
         recorded = Locator(record.cells) if len(foreign) else foreign
         scope = cls([], [], [a for a in annotations if is_reviewed(a)], [])

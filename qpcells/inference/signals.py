@@ -49,7 +49,7 @@ class Channels:
     @classmethod
     def of(
         cls, channels: Sequence[str], request: ChannelRequest, need_nuclear: bool = True
-    ) -> "Channels":
+    ) -> Channels:
         names = distinct(list(channels))
         found = {w: require_channel(w, names) for w in (*request.measured, request.subtract) if w}
         return cls(

@@ -99,7 +99,7 @@ class Call:
                 "usual ones are 0.2, 0.4 and 0.6."
             )
 
-    def above_glass(self, stains: Stains, glass: NDArray[np.floating]) -> "Call":
+    def above_glass(self, stains: Stains, glass: NDArray[np.floating]) -> Call:
         """Raise the thresholds by the DAB that bare glass seems to have, if it is not white."""
         amounts = stains.amounts(np.log10(np.divide(stains.background, glass)))
         haze = max(round(float(amounts[_dab_of(stains)]), 3), 0)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,17 +23,17 @@ class Is:
 
 @dataclass(frozen=True)
 class Not:
-    part: "Condition"
+    part: Condition
 
 
 @dataclass(frozen=True)
 class Joined:
     every: bool
     """Whether all parts must hold, or any."""
-    parts: tuple["Condition", ...]
+    parts: tuple[Condition, ...]
 
 
-Condition: TypeAlias = bool | Is | Not | Joined
+type Condition = bool | Is | Not | Joined
 
 
 def negated(part: Condition) -> Condition:

@@ -78,7 +78,7 @@ class Rules:
     def all(self) -> list[Rule]:
         return self.exclusions + self.classes
 
-    def for_panel(self, present: Collection[str]) -> "Rules":
+    def for_panel(self, present: Collection[str]) -> Rules:
         """Settle the markers that are absent, and drop the rules that then never hold."""
 
         def known(marker: Is) -> Condition:

@@ -68,7 +68,7 @@ class Generator(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return torch.tanh(self.model(x))
 
-    def for_inference(self) -> "Generator":
+    def for_inference(self) -> Generator:
         for layer in self.eval().requires_grad_(False).modules():
             if self.own_statistics and isinstance(layer, nn.BatchNorm2d):
                 layer.running_mean = layer.running_var = None

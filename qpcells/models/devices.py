@@ -2,14 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.memory import reuse_freed_memory
 
-Network = TypeVar("Network", bound=torch.nn.Module)
 _PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -20,13 +18,13 @@ class Device:
     where: torch.device
     dtype: torch.dtype
 
-    def place(self, network: Network) -> Network:
+    def place[Network: torch.nn.Module](self, network: Network) -> Network:
         """Move a network here for inference, in our precision and with channels last."""
         reuse_freed_memory()
         network.to(self.where, self.dtype).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return network
 
-    def each(self) -> list["Device"]:
+    def each(self) -> list[Device]:
         """Plain `cuda` stands for every GPU that this process may use."""
         if self.where != torch.device("cuda"):
             return [self]

@@ -134,11 +134,11 @@ class Model:
         """The other models only classify cells that were found already."""
         return self.card.recipe in (*_OUR_FINDERS, MESMER)
 
-    def finder(self) -> "Finder":
+    def finder(self) -> Finder:
         """Load a model that `finds_cells`."""
         return cast("Finder", self.network())
 
-    def generator(self) -> "Generator":
+    def generator(self) -> Generator:
         """Load a CycleGAN's generator, for inference."""
         return cast("Generator", self.network()).for_inference()
 
@@ -146,7 +146,7 @@ class Model:
     def is_foreign(self) -> bool:
         return self.path.suffix.lower() in _FOREIGN_SUFFIXES and not _is_safetensors(self.path)
 
-    def weights(self) -> "dict[str, Tensor]":
+    def weights(self) -> dict[str, Tensor]:
         from safetensors.torch import load_file
 
         from qpcells.models.foreign import read_weights
@@ -164,7 +164,7 @@ class Model:
             raise _damaged(self.path, "some of its weights are not numbers")
         return weights
 
-    def network(self) -> "nn.Module":
+    def network(self) -> nn.Module:
         """Load the weights into a network, unfolded."""
         from qpcells.models.building import build
 
@@ -233,7 +233,7 @@ def open_model(name_or_path: str | os.PathLike[str]) -> Model:
         raise _damaged(path, "it has no readable model card") from error
 
 
-def save_model(path: Path, card: ModelCard, network: "nn.Module") -> None:
+def save_model(path: Path, card: ModelCard, network: nn.Module) -> None:
     """Write a model file, with kernels in half precision."""
     from safetensors.torch import save
 

@@ -32,7 +32,7 @@ class BackendChoice:
             self._session.close()
 
     @cached_property
-    def backend(self) -> "Backend":
+    def backend(self) -> Backend:
         from qpcells.projects.builtin import BuiltinBackend
         from qpcells.projects.paquo.backend import PaquoBackend
 

@@ -63,7 +63,7 @@ class Expectation:
     properties: set[str]
 
     @classmethod
-    def of(cls, edit: Edit) -> "Expectation":
+    def of(cls, edit: Edit) -> Expectation:
         data, removed = edit.data, edit.removed_annotations
         annotations = data.annotations + edit.added_annotations
         for position, scores in edit.scores.items():

@@ -68,7 +68,7 @@ class Record:
     runs: Runs = field(default_factory=Runs)
 
     @classmethod
-    def empty(cls) -> "Record":
+    def empty(cls) -> Record:
         return cls(
             CellIndex.join([]), np.empty(0, np.int32), CellIndex.join([]), CellIndex.join([])
         )

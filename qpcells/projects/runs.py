@@ -27,11 +27,11 @@ class Runs:
             (s["classes"] for s in reversed(list(self.steps.values())) if "classes" in s), []
         )
 
-    def covering(self, areas: Mapping[Plane, BaseGeometry]) -> "Runs":
+    def covering(self, areas: Mapping[Plane, BaseGeometry]) -> Runs:
         grown = {p: a.union(self.ground[p]) if p in self.ground else a for p, a in areas.items()}
         return Runs({**self.ground, **grown}, self.steps)
 
-    def with_step(self, command: str, about: Mapping[str, Any]) -> "Runs":
+    def with_step(self, command: str, about: Mapping[str, Any]) -> Runs:
         """A step that gives classes replaces any earlier one that did."""
         earlier = {name: s for name, s in self.steps.items() if name == "infer" != command}
         return Runs(self.ground, {**earlier, command: {"qpcells": __version__, **about}})
@@ -41,7 +41,7 @@ class Runs:
         return np.frombuffer(json.dumps({"ground": ground, "steps": self.steps}).encode(), np.uint8)
 
     @classmethod
-    def unpacked(cls, packed: NDArray[np.uint8] | None) -> "Runs":
+    def unpacked(cls, packed: NDArray[np.uint8] | None) -> Runs:
         if packed is None:
             return cls()
         stored = json.loads(packed.tobytes())

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
@@ -40,7 +40,6 @@ from qpcells.projects.qpdata.document import UnreadableDataError
 from qpcells.projects.record import RECORDS_KEPT, next_record_path, record_paths
 from qpcells.projects.summary import SUMMARY_NAME, summary_bytes
 
-T = TypeVar("T")
 Digests = tuple[str | None, str | None]
 CELLS_NAME, _RECORD_NAME = "cells.npz", "record.npz"
 _ATTEMPTS = 4
@@ -86,7 +85,7 @@ class Watch:
         raise ConflictError(self._paths[0])
 
 
-def retried(attempt: Callable[[], T]) -> T:
+def retried[T](attempt: Callable[[], T]) -> T:
     """Try again from the start if QuPath saved in between."""
     for number in range(1, _ATTEMPTS):
         try:
@@ -123,7 +122,7 @@ class Change:
         self._number: int | None = None
         self._steps = itertools.count()
 
-    def edit_image(
+    def edit_image[T](
         self,
         image: ImageEntry,
         prepare: Callable[[Edit], T],
@@ -136,14 +135,14 @@ class Change:
         all_colours = {**(colours or {}), **self.project.classes()}
         return retried(lambda: self._edit_image(image, prepare, all_colours, undoable))
 
-    def preview_image(
+    def preview_image[T](
         self, image: ImageEntry, prepare: Callable[[Edit], T], colours: Mapping[str, Colour]
     ) -> T:
         """Let `prepare` fill in an edit, and drop it."""
         with self.project.read(image) as data, ExitStack() as resources:
             return prepare(Edit(data, colours, io.BytesIO(), resources))
 
-    def _edit_image(
+    def _edit_image[T](
         self,
         image: ImageEntry,
         prepare: Callable[[Edit], T],

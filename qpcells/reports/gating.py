@@ -20,7 +20,7 @@ class Histogram:
     ticks: list[tuple[float, str]]
 
     @classmethod
-    def of(cls, values: NDArray[np.floating], threshold: float) -> "Histogram":
+    def of(cls, values: NDArray[np.floating], threshold: float) -> Histogram:
         ends = np.quantile(values, (0.002, 0.999)) if len(values) else (threshold, threshold)
         low = min(ends[0], threshold)
         span = 1.1 * (max(ends[1], threshold) - low) or 1

@@ -24,7 +24,7 @@ _HARMLESS_ARGS = ("--no-crop", "--background", "--bfOptions", "--checkBioformats
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (QpcellsError, MemoryError):
+    except QpcellsError, MemoryError:
         raise
     except Exception as error:  # each format's library has errors of its own
         cause = getattr(error, "strerror", None) or str(error) or "it is damaged"

@@ -196,7 +196,7 @@ class Slide:
                 try:
                     segment = segments(x // width, y // height)
                     target[:] = segment[ya - y : yb - y, xa - x : xb - x].reshape(target.shape)
-                except (QpcellsError, MemoryError):
+                except QpcellsError, MemoryError:
                     raise
                 except Exception as error:  # each codec has errors of its own
                     raise QpcellsError(

@@ -94,7 +94,7 @@ class TiffReader(Reader):
                 header = tiffslide.TiffSlide(file).properties
                 size = PixelSize(float(header["tiffslide.mpp-x"]), float(header["tiffslide.mpp-y"]))
                 return size, float(header["tiffslide.objective-power"] or 0) or None
-            except (NotImplementedError, TypeError, ValueError):
+            except NotImplementedError, TypeError, ValueError:
                 return None, None
 
     def _channel_names(self, series: int) -> list[str | None]:

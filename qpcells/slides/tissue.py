@@ -69,7 +69,7 @@ def tissue_mask(overview: Overview) -> Mask:
 
     _, labels, stats, _ = cv2.connectedComponentsWithStats(mask.astype(np.uint8))
     areas = stats[:, cv2.CC_STAT_AREA]
-    clear = np.bincount(labels[chroma > _CLEAR_CHROMA], minlength=len(areas))
+    clear = np.bincount(labels[chroma > _CLEAR_CHROMA].astype(int), minlength=len(areas))
     # On a small picture, a few lone cells are all the tissue there is.
     speck = min(area_px(_SPECK_UM2), mask.size / 2000)
     kept = (areas >= area_px(_FAINT_PIECE_UM2)) | ((areas >= speck) & (clear > 0.02 * areas))

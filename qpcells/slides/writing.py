@@ -51,7 +51,7 @@ class _Level:
     def tiles(self) -> Iterator[Rgb]:
         return (self.tile(row, column) for row, column in np.ndindex(self.grid))
 
-    def smaller(self) -> "_Level":
+    def smaller(self) -> _Level:
         level = _Level(self._file, self.width // _SHRINK, self.height // _SHRINK)
         for place in np.ndindex(level.grid):
             rows, columns = (

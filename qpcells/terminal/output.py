@@ -5,13 +5,11 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import typer
 
 from qpcells.core.errors import PartlyFailedError, QpcellsError
 
-T = TypeVar("T")
 INTERRUPTED = 130
 RELOAD = (
     "If one of these images is open in QuPath, choose File > Reload data. Saving it first would "
@@ -65,7 +63,7 @@ def prepare() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def run(work: Callable[[], T], show: Callable[[T], None], errors_shown: bool = False) -> None:
+def run[T](work: Callable[[], T], show: Callable[[T], None], errors_shown: bool = False) -> None:
     """Do a command's work and show its result, then any errors, with no traceback."""
     try:
         show(work())

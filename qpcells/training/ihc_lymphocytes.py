@@ -73,7 +73,7 @@ class Data:
     from_fluorescence: list[Field]
 
     @classmethod
-    def read(cls, data: Path, device: Device) -> "Data":
+    def read(cls, data: Path, device: Device) -> Data:
         real = {
             name: [
                 i

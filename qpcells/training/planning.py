@@ -32,7 +32,7 @@ class Surveyed:
     """Cells whose number is known, but not their places. They are labels of unknown class."""
 
     @classmethod
-    def of(cls, image: LabelledImage, source: str) -> "Surveyed":
+    def of(cls, image: LabelledImage, source: str) -> Surveyed:
         labels = image.labels()
         return cls(
             image,

@@ -53,8 +53,9 @@ class Section:
             for d in (OPTICAL_DENSITY[field.rgb[..., channel]] for channel in (0, 1))
         )
         inside = self.nuclei > 0.5
-        self.chromatin: Plane = red / max(np.median(red[inside]) if inside.any() else 0.5, 0.1)
-        self.matter: Plane = green / max(green.mean(), 0.15)
+        typical = float(np.median(red[inside])) if inside.any() else 0.5
+        self.chromatin: Plane = red / max(typical, 0.1)
+        self.matter: Plane = green / max(float(green.mean()), 0.15)
 
     def fade_some(self) -> None:
         """Antigen retrieval leaves some nuclei with hardly any counterstain."""

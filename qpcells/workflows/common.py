@@ -4,11 +4,9 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from qpcells.core.errors import PartlyFailedError, QpcellsError
-
-T = TypeVar("T")
 
 log = logging.getLogger("qpcells")
 """Notes that a user should see are warnings here."""
@@ -45,7 +43,7 @@ class Failures:
             return
         self._report(self.messages[-1])
 
-    def checked(self, result: T) -> T:
+    def checked[T](self, result: T) -> T:
         if self.messages:
             raise PartlyFailedError(self.messages, result)
         return result

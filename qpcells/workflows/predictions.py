@@ -70,13 +70,13 @@ class ModelPredictions:
         self.threshold = model.card.thresholds.get("detection", 0)
 
     @cached_property
-    def _detector(self) -> "Detector":
+    def _detector(self) -> Detector:
         from qpcells.inference.detector import Detector
 
         return Detector(self._model, self._device, min(*FROC_THRESHOLDS, self.threshold))
 
     @cached_property
-    def _classifier(self) -> "Classifier":
+    def _classifier(self) -> Classifier:
         from qpcells.inference.classifying import Classifier
 
         return Classifier(self._naming, self._device, self._balanced)

@@ -113,7 +113,7 @@ class _Nuclei:
     gating: dict[str, NDArray[np.float32]]
 
     @classmethod
-    def of(cls, project: Project, image: ImageEntry, choice: BackendChoice) -> "_Nuclei":
+    def of(cls, project: Project, image: ImageEntry, choice: BackendChoice) -> _Nuclei:
         if not ((seen := image.description) and seen.pixel_size):
             with open_image(image, project.finder(), choice) as slide:
                 seen = slide.description

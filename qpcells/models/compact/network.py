@@ -157,7 +157,7 @@ class CompactNetwork(Finder):
     def find(self, rgb: Tensor, threshold: float, corner_px: tuple[int, int]) -> list[Nuclei]:
         return decode(self.on_tiles(rgb), threshold)
 
-    def with_classes(self, blend: Tensor) -> "CompactNetwork":
+    def with_classes(self, blend: Tensor) -> CompactNetwork:
         """Return a copy with a class for each row of `blend`, which mixes the old ones' logits."""
         network, weights = CompactNetwork(len(blend), **self.options), self.state_dict()
         for key in ("head.weight", "head.bias"):

@@ -37,7 +37,7 @@ def _explained(path: Path) -> Iterator[None]:
         cause = "it is not UTF-8 text"
     except RecursionError:
         cause = "it is nested too deeply"
-    except (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError):
+    except zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError:
         cause = "it is a damaged or encrypted archive"
     except ValueError as error:
         cause = str(error)

@@ -4,7 +4,7 @@ import re
 import struct
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 MAGIC = b"\xac\xed\x00\x05"
 FIRST_HANDLE = 0x7E0000
@@ -17,14 +17,12 @@ PRIMITIVES = {
     code: struct.Struct(f">{letter}") for code, letter in zip("BCDFIJSZ", "bHdfiqh?", strict=True)
 }
 
-T = TypeVar("T")
-
 
 class DamagedStreamError(Exception):
     """The bytes are not what their format demands. The message says how."""
 
 
-def expect(item: object, kind: type[T], role: str) -> T:
+def expect[T](item: object, kind: type[T], role: str) -> T:
     """Return `item` if it is a `kind`, else refuse the stream."""
     if not isinstance(item, kind):
         raise DamagedStreamError(f"{role} is not in the form that QuPath writes")
@@ -47,7 +45,7 @@ class String(Node):
     long: bool = False
 
     @classmethod
-    def of(cls, text: str) -> "String":
+    def of(cls, text: str) -> String:
         def surrogates(match: re.Match[str]) -> str:
             high, low = divmod(ord(match[0]) - 0x10000, 0x400)
             return chr(0xD800 + high) + chr(0xDC00 + low)
@@ -81,11 +79,11 @@ class Descriptor(Node):
     uid: int
     flags: int
     fields: tuple[Field, ...] = ()
-    parent: "Descriptor | None" = None
-    chain: "tuple[Descriptor, ...]" = ()
+    parent: Descriptor | None = None
+    chain: tuple[Descriptor, ...] = ()
     """The classes whose data an instance holds, topmost first. Empty until `complete`."""
 
-    def complete(self) -> "Descriptor":
+    def complete(self) -> Descriptor:
         alone = self.parent is None or self.flags & EXTERNALIZABLE
         self.chain = (self,) if alone or self.parent is None else (*self.parent.chain, self)
         return self

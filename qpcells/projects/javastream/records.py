@@ -30,7 +30,7 @@ class Records:
     def __len__(self) -> int:
         return len(self.kinds)
 
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Records":
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> Records:
         return replace(
             self, kinds=self.kinds[rows], starts=self.starts[rows], lengths=self.lengths[rows]
         )
@@ -41,7 +41,7 @@ class Records:
             if count:
                 yield self.templates[kind], int(count)
 
-    def chunks(self) -> Iterator[tuple["Records", Bytes, Integers]]:
+    def chunks(self) -> Iterator[tuple[Records, Bytes, Integers]]:
         """Yield a few megabytes at a time: the records, their bytes, and their places in those."""
         first = 0
         while first < len(self):

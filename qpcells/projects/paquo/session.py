@@ -63,7 +63,7 @@ class Session:
         assert self._process.stdout
         try:
             error, value = pickle.load(self._process.stdout)  # noqa: S301 - from our own child
-        except (EOFError, pickle.UnpicklingError):
+        except EOFError, pickle.UnpicklingError:
             self._process.kill()
             raise JvmError(f"its Java process ended with status {self._process.wait()}") from None
         if error:

@@ -23,7 +23,7 @@ def find() -> str | None:
     options = to_kwargs(settings)
     try:
         return str(find_qupath(**options).app_dir)
-    except (ValueError, OSError):
+    except ValueError, OSError:
         if options.get("qupath_dir"):
             raise RuntimeError(f"{options['qupath_dir']} holds no QuPath for this system") from None
         return None

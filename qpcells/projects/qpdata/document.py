@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import batched, groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -76,7 +76,7 @@ class DataFile:
             self._walk(self.root, ROOT, {self.root.node}, 0)
 
     @classmethod
-    def parse(cls, file: BinaryIO, path: Path) -> "DataFile":
+    def parse(cls, file: BinaryIO, path: Path) -> DataFile:
         """Read from an open file, which must stay open while detections are used."""
         large = file.seek(0, os.SEEK_END) >= PACK_FROM_BYTES / (10 if "numba" in sys.modules else 1)
         try:
@@ -85,7 +85,7 @@ class DataFile:
             raise UnreadableDataError(path, str(error)) from error
 
     @classmethod
-    def empty(cls, builder: Mapping[str, Any], path: Path) -> "DataFile":
+    def empty(cls, builder: Mapping[str, Any], path: Path) -> DataFile:
         """Stand in for an image that was never saved."""
         from qpcells.projects.qpdata.building import empty_stream
 
@@ -129,7 +129,7 @@ class DataFile:
         return next((k for k, name in IMAGE_TYPES.items() if name == self.type_constant), None)
 
     @cached_property
-    def stains(self) -> "Stains | None":
+    def stains(self) -> Stains | None:
         from qpcells.core.stains import Stains
 
         if (node := self._item(classes.STAINS_NAME)) is None:
@@ -204,7 +204,7 @@ class DataFile:
                 for view, parent in self.drawn
             ]
 
-    def batches(self) -> Iterator["Cells"]:
+    def batches(self) -> Iterator[Cells]:
         """Yield every detection, cell and tile, a few thousand at a time."""
         from qpcells.projects.qpdata.columns import cells_of_objects, cells_of_records
 
@@ -213,12 +213,11 @@ class DataFile:
             detections = (item for item, _ in self.detections)
             for parsed, items in groupby(detections, lambda item: isinstance(item, PathObject)):
                 if parsed:
-                    while batch := list(islice(items, _PARSED_BATCH)):
-                        yield cells_of_objects(batch)
+                    yield from map(cells_of_objects, batched(items, _PARSED_BATCH, strict=False))
                 else:
                     yield from cells_of_records(items)
 
-    def cells_at(self, wanted: "NDArray[np.bool_]", measurements: Sequence[str] = ()) -> "Cells":
+    def cells_at(self, wanted: NDArray[np.bool_], measurements: Sequence[str] = ()) -> Cells:
         """Return the detections that a mask chooses, with only the measurements that are named."""
         from qpcells.core.cells import Cells
 
@@ -230,12 +229,12 @@ class DataFile:
         return Cells.join(parts)
 
     @cached_property
-    def index(self) -> "CellIndex":
+    def index(self) -> CellIndex:
         from qpcells.core.cells import CellIndex
 
         return CellIndex.join([cells.index for cells in self.batches()])
 
-    def spans(self) -> Iterator[tuple["PathObject | Records", slice]]:
+    def spans(self) -> Iterator[tuple[PathObject | Records, slice]]:
         """Yield each parsed detection or pack of records, with its rows in `index`."""
         first = 0
         for item, _ in self.detections:
@@ -243,7 +242,7 @@ class DataFile:
             yield item, rows
             first = rows.stop
 
-    def parents(self) -> "NDArray[np.int_]":
+    def parents(self) -> NDArray[np.int_]:
         """Return, for each detection, the position of the annotation that it is stored under."""
         import numpy as np
 
@@ -259,7 +258,7 @@ class DataFile:
             )
 
 
-def _census(item: "PathObject | Records") -> Iterable[tuple[PathObject, int]]:
+def _census(item: PathObject | Records) -> Iterable[tuple[PathObject, int]]:
     if isinstance(item, PathObject):
         return [(item, 1)]
     return ((PathObject(template.example), count) for template, count in item.census())
