@@ -12,7 +12,7 @@ from qpcells.models.compact import bands, layout
 from qpcells.models.compact.decoding import decode
 from qpcells.models.compact.network import CompactNetwork
 from qpcells.models.compact.targets import compact_losses, make_targets, taught_losses
-from qpcells.models.devices import choose_device, cpu_has_bf16
+from qpcells.models.devices import choose_device
 from qpcells.models.finding import find_nuclei
 from qpcells.models.resnet import PatchResNet, cut_patches
 from qpcells.models.store import open_model
@@ -46,8 +46,6 @@ def test_nothing_beyond_the_margin_reaches_the_cells_that_decoding_looks_at(dept
 def test_bands_and_trimming_give_what_the_whole_network_gives(
     shape, name, precision, tolerance, monkeypatch
 ):
-    if precision == "bf16" and not cpu_has_bf16():
-        pytest.skip("this CPU has no bf16")
     monkeypatch.setattr(bands, "_BAND_CELLS", 1)
     network = choose_device("cpu", precision).place(open_model(name).network().folded())
     network.options["turned"] = False

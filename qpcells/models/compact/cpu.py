@@ -46,8 +46,11 @@ def _one_dnn(
 
 
 def can_fuse(weight: Tensor) -> bool:
-    usual = weight.is_cpu and weight.dtype in (torch.float32, torch.bfloat16)
-    return usual and torch.is_inference_mode_enabled() and _ON_X86
+    if not (_ON_X86 and weight.is_cpu and torch.is_inference_mode_enabled()):
+        return False
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return weight.dtype == torch.float32
 
 
 def large_empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
