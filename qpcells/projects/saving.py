@@ -195,8 +195,10 @@ class Change:
     ) -> tuple[bytes, Digests]:
         """Write the new file and read it back. Return its summary, and the old and new digests."""
         expectation = Expectation.of(edit)
+        if large := len(expectation.cells) > _MANY_CELLS:
+            release_freed_memory()
         self.backend.write(image, snapshot, edit, partial, self.history.staging)
-        if len(expectation.cells) > _MANY_CELLS:
+        if large:
             release_freed_memory()
         try:
             with (
