@@ -107,6 +107,21 @@ def test_ids_go_to_text_and_back(values):
     assert uuid.UUID(id_strings(new_ids(1))[0]).version == 4
 
 
+HALVES = st.sampled_from([0, 1, 2, 2**63, 2**64 - 1])
+
+
+@given(*[st.lists(st.tuples(HALVES, HALVES), max_size=30)] * 2)
+def test_an_id_is_found_at_its_first_row(wanted, among):
+    found = find_ids(*(np.array(ids, np.uint64).reshape(-1, 2) for ids in (wanted, among)))
+    assert found.tolist() == [among.index(i) if i in among and any(i) else -1 for i in wanted]
+
+
+def test_text_that_is_no_uuid_gives_no_id():
+    good = b"ABCDEF01-2345-4789-abcd-ef0123456789"
+    text = np.frombuffer(good + b"g" + good[1:] + good[:-1] + b" ", np.uint8).reshape(3, 36)
+    assert id_strings(parse_ids(text)) == [good.decode().lower(), None, None]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_many_cells_are_located_as_shapely_locates_each(seed):
     rng = np.random.default_rng(seed)

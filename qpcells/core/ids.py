@@ -7,6 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
+from qpcells.core.compiled import compiled
+
 Ids = NDArray[np.uint64]
 
 _DIGITS = np.array([i for i in range(36) if i not in (8, 13, 18, 23)])
@@ -31,11 +33,21 @@ def ids_of(values: Iterable[uuid.UUID | None]) -> Ids:
     return _from_bytes(np.frombuffer(raw, np.uint8))
 
 
+@compiled
 def parse_ids(text: NDArray[np.uint8]) -> Ids:
     """Read (N, 36) characters. A row that is not a UUID gets no ID."""
-    nibbles = _NIBBLES[text.take(_DIGITS, axis=1)]
-    nibbles[(nibbles == 255).any(axis=1)] = 0
-    return _from_bytes(nibbles[:, 0::2] << 4 | nibbles[:, 1::2])
+    ids = np.zeros((len(text), 2), np.uint64)
+    for row in range(len(text)):
+        seen = 0
+        for half in range(2):
+            value = np.uint64(0)
+            for digit in range(16 * half, 16 * half + 16):
+                nibble = _NIBBLES[text[row, _DIGITS[digit]]]
+                value, seen = value << np.uint64(4) | np.uint64(nibble), seen | nibble
+            ids[row, half] = value
+        if seen == 255:
+            ids[row] = 0
+    return ids
 
 
 def format_ids(ids: Ids) -> NDArray[np.uint8]:
@@ -58,12 +70,27 @@ def find_ids(wanted: Ids, among: Ids) -> NDArray[np.intp]:
     """Return the first row of `among` that holds each wanted ID, or -1."""
     if not len(among):
         return np.full(len(wanted), -1)
-    wanted_keys, keys = (
-        ids[:, 0] * np.uint64(0x9E3779B97F4A7C15) + ids[:, 1] for ids in (wanted, among)
-    )
-    keys, rows = np.unique(keys, return_index=True)
-    # Searching in sorted order keeps a million look-ups in the cache.
-    order = np.argsort(wanted_keys)
+    # Random factors keep any file's IDs from crowding one part of the table.
+    factors = new_ids(1)[0] | np.uint64(1)
+    return _hash_join(np.ascontiguousarray(wanted), np.ascontiguousarray(among), factors)
+
+
+@compiled
+def _hash_join(wanted: Ids, among: Ids, factors: NDArray[np.uint64]) -> NDArray[np.intp]:
+    bits = int(np.log2(len(among))) + 2
+    table = np.full(1 << bits, -1, np.int32)
+
+    def slot(high: np.uint64, low: np.uint64) -> int:
+        mixed = high * factors[0] + low
+        at = int(np.intp((mixed ^ mixed >> np.uint64(32)) * factors[1] >> np.uint64(64 - bits)))
+        while table[at] >= 0 and (among[table[at], 0] != high or among[table[at], 1] != low):
+            at = (at + 1) & (len(table) - 1)
+        return at
+
+    for row in range(len(among) - 1, -1, -1):
+        if among[row, 0] or among[row, 1]:
+            table[slot(among[row, 0], among[row, 1])] = row
     found = np.empty(len(wanted), np.intp)
-    found[order] = rows[np.searchsorted(keys, wanted_keys[order]).clip(max=len(keys) - 1)]
-    return np.where((among[found] == wanted).all(axis=1) & wanted.any(axis=1), found, -1)
+    for row in range(len(wanted)):
+        found[row] = table[slot(wanted[row, 0], wanted[row, 1])]
+    return found
