@@ -139,7 +139,7 @@ def test_the_page_has_every_part_and_keeps_text_as_text(tmp_path):
     assert scores["classes"]["Connective"]["labels"] == result.figures["labels"]["<script>"]
 
 
-def test_the_tutorial(tmp_path, monkeypatch):
+def test_the_tutorial(steps, tmp_path, monkeypatch):
     """Its commands run as written, with a script in the pathologist's place."""
     from tests.tutorial import correct_fields
 
@@ -149,8 +149,9 @@ def test_the_tutorial(tmp_path, monkeypatch):
         line for block in re.findall(r"```sh\n(.*?)```", text, re.S) for line in block.splitlines()
     ]
     assert len(commands) >= 7
+    steps(60)
     for command in commands:
-        arguments = shlex.split(command.replace("--minutes 1", "--minutes 0.25"))[1:]
+        arguments = shlex.split(command)[1:]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         if arguments[0] == "review":
