@@ -116,6 +116,11 @@ def test_a_console_without_unicode_still_shows_every_name(tmp_path):
     assert rb"\u816b\u760d  [2J[bold]" in done.stdout
 
 
+def test_no_module_takes_a_failing_disk_for_a_missing_file():
+    sources = {path: path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py")}
+    assert [path for path, text in sources.items() if ".exists(" in text] == [], "use files.exists"
+
+
 def test_imports_point_one_way():
     level = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     checked = 0

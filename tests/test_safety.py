@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,27 @@ def test_a_write_that_the_system_cuts_short(study):
     assert "Traceback" not in done.stderr
     assert checksums(study.folder) == before
     assert not leftovers(study)
+
+
+@pytest.mark.parametrize("name", ["project.qpproj", "classes.json"])
+def test_a_file_that_a_disk_fails_to_report_is_not_taken_as_absent(study, name, monkeypatch):
+    study.draw((0, 0, 200, 200))
+    before, stat = checksums(study.folder), os.stat
+    slide = shutil.copy(study.folder.parent / "colon.tif", study.folder.parent / "second.tif")
+
+    def failing(path, **options):
+        if str(path).endswith(name):
+            raise OSError(errno.EIO, os.strerror(errno.EIO), str(path))
+        return stat(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", failing)
+        with pytest.raises((OSError, qpcells.QpcellsError), match=name):  # noqa: PT012
+            if name == "project.qpproj":
+                qpcells.new(study.path, slide)
+            else:
+                study.infer()
+    assert checksums(study.folder) == before
 
 
 def test_two_runs_at_once_leave_one_set_of_cells(study):

@@ -43,6 +43,15 @@ def explained_write(path: Path) -> Iterator[None]:
         ) from error
 
 
+def exists(path: Path) -> bool:
+    """`Path.exists` says no when a disk fails to answer, and a user's file would be replaced."""
+    try:
+        path.stat()
+    except FileNotFoundError, NotADirectoryError, ValueError:
+        return False
+    return True
+
+
 def flush(path: Path) -> None:
     """Wait until a file is on the disk."""
     with path.open("rb+") as file:
@@ -94,7 +103,7 @@ def scratch_file(folder: Path) -> BinaryIO:
 
 def digest(path: Path | None) -> str | None:
     """Return a file's SHA-256, or None if there is no file."""
-    if path is None or not path.exists():
+    if path is None or not exists(path):
         return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

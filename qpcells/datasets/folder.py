@@ -18,6 +18,7 @@ import numpy as np
 
 from qpcells.core.classes import tidy_class
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 from qpcells.core.tables import as_text, from_text, read_table
 from qpcells.datasets.labelled import (
     PICTURE_SUFFIXES,
@@ -38,7 +39,7 @@ _COUNT = "count"
 
 
 def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[LabelledImage]:
-    if (folder / ABOUT).exists():
+    if exists(folder / ABOUT):
         require_known_version(read_json(folder / ABOUT).get("format_version", 1), folder / ABOUT)
     table = read_table(
         folder / MANIFEST, lambda cells: {"id", "split"} <= set(cells), "id and split"
@@ -63,7 +64,7 @@ def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[Labell
                 row, f"there is no picture {stem}.png or .jpg. Add it, or delete the row."
             )
         count = None
-        if cells.get(_COUNT) and not Path(f"{stem}.csv").exists():
+        if cells.get(_COUNT) and not exists(Path(f"{stem}.csv")):
             if not (whole := re.fullmatch(r"(\d{1,6})([.,]0{1,2})?", cells[_COUNT])):
                 raise table.error(
                     row, f"the count '{cells[_COUNT]}' is no whole number. Correct it."
@@ -88,14 +89,14 @@ def read_folder(folder: Path, pixel_size_um: float | None = None) -> list[Labell
 
 def _read_labels(stem: Path, count: int | None) -> Labels:
     instances = known = None
-    if (path := Path(f"{stem}.known.png")).exists():
+    if exists(path := Path(f"{stem}.known.png")):
         known = read_picture(path, cv2.IMREAD_GRAYSCALE) > 127
     if count is not None:
         return Labels(np.empty((0, 2)), [], known=known, count=count)
     table = read_table(Path(f"{stem}.csv"), lambda cells: {"x", "y"} <= set(cells), "x and y")
     xy = np.array(table.numbers([table.header.index(axis) for axis in "xy"])).T.reshape(-1, 2) + 0.5
     names = table.column(table.header.index("class")) if "class" in table.header else [""] * len(xy)
-    if (path := Path(f"{stem}.inst.png")).exists():
+    if exists(path := Path(f"{stem}.inst.png")):
         numbered = read_picture(path, cv2.IMREAD_UNCHANGED)
         ids = (
             table.numbers([table.header.index("id")])[0]

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import io as scipy_io
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import read_limited
+from qpcells.core.files import exists, read_limited
 from qpcells.core.raster import paint_shapes
 from qpcells.core.tables import read_table
 from qpcells.datasets.labelled import (
@@ -199,9 +199,9 @@ def read_arrays(folder: Path, files: list[Path], size_um: float | None) -> Itera
             )
         conic, place = masks[3] == 2, file.parent.relative_to(folder)
         names, organs = [f"{(place / 'patch').as_posix()}_{n}" for n in range(images[0])], None
-        if (path := file.with_name("patch_info.csv")).exists():
+        if exists(path := file.with_name("patch_info.csv")):
             names = read_table(path, lambda cells: "patch_info" in cells, "patch_info").column(0)
-        if (path := file.with_name("types.npy")).exists():
+        if exists(path := file.with_name("types.npy")):
             organs = _row(path)
         if len(names) != images[0] or (organs is not None and len(organs) != images[0]):
             raise QpcellsError(

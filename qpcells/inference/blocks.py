@@ -16,7 +16,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from qpcells.core.cells import CellIndex, Cells
-from qpcells.core.files import explained_write, open_large
+from qpcells.core.files import exists, explained_write, open_large
 from qpcells.core.objects import Plane
 from qpcells.core.outlines import Outlines
 from qpcells.core.ragged import offsets_of
@@ -104,7 +104,7 @@ def unfinished(project_folder: Path, image_id: int, settings: object) -> Iterato
     with explained_write(project_folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock"), thread_local=False):
-            if not own.exists():
+            if not exists(own):
                 shutil.rmtree(folder, ignore_errors=True)
                 own.mkdir(parents=True)
             yield Blocks(own)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from qpcells import __version__
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 from qpcells.core.memory import reuse_freed_memory
 from qpcells.core.threads import usable_cores
 from qpcells.inference.analyst import Abilities, Analyst, Crew, Job, Results
@@ -182,7 +183,7 @@ class Cluster:
         import distributed
 
         model = plan.model
-        if model.path.exists():  # workers may have another working folder
+        if exists(model.path):  # workers may have another working folder
             model = replace(model, path=model.path.absolute())
         light = replace(plan, model=model, areas={}, tissue=None)
         order = pickle.dumps(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 from qpcells.core.images import Description, Level
 from qpcells.core.objects import Plane
 from qpcells.core.pixels import Reader, Rgb
@@ -176,7 +177,7 @@ class Translation:
         whole = path if path.suffix else path.with_suffix(MODEL_SUFFIX)
         family_files = (
             []
-            if whole.exists()
+            if exists(whole)
             else sorted(path.parent.glob(f"{escape(whole.stem)}.*{MODEL_SUFFIX}"))
         )
         models = [open_model(f) for f in family_files if not re.search(r"\.step\d+$", f.stem)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import read_limited, write_whole
+from qpcells.core.files import exists, read_limited, write_whole
 from qpcells.core.tables import MAX_TABLE_BYTES, Table, as_text, from_text, read_table
 from qpcells.markers.ihc import parse_compartment
 from qpcells.markers.measured import mean_named
@@ -107,7 +107,7 @@ def append_proposals(path: Path, proposals: Sequence[Threshold]) -> None:
     """Add rows in the table's own manner, and leave every byte that it has."""
     columns, separator, mark = dict(zip(COLUMNS, range(len(COLUMNS)), strict=True)), ",", "."
     before = ("\N{BYTE ORDER MARK}" + ",".join(COLUMNS) + "\n").encode()
-    if path.exists():
+    if exists(path):
         (table, columns), before = _table(path), read_limited(path, MAX_TABLE_BYTES)
         separator, mark = table.separator, table.decimal_mark(table.column(columns["threshold"]))
         if missing := [name for name in ("image", "status") if name not in columns]:

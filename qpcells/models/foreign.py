@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qpcells.core.classes import NUCLEUS, class_colour, tidy_class
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import read_limited
+from qpcells.core.files import exists, read_limited
 
 _PUBLISHED = {
     "pannuke": ("Neoplastic", "Inflammatory", "Connective", "Dead", "Epithelial"),
@@ -104,7 +104,7 @@ def _hovernet(
         len(weights.get("decoder.tp.u0.conv.weight", ())),
     )
     names = next((list(n) for data, n in _PUBLISHED.items() if data in path.name.lower()), [])
-    if (table := path.with_name("type_info.json")).is_file() and len(names) != types - 1:
+    if exists(table := path.with_name("type_info.json")) and len(names) != types - 1:
         try:
             listed = json.loads(read_limited(table, 1_000_000))
             names = [tidy_class(listed[str(number)][0]) for number in range(1, len(listed))]

@@ -6,7 +6,7 @@ import urllib.request
 from pathlib import Path
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 
 NAME = "timm/resnet18.a1_in1k"
 URL = f"https://huggingface.co/{NAME}/resolve/main/model.safetensors"
@@ -22,7 +22,7 @@ def imagenet_path() -> Path:
 
 
 def imagenet_weights() -> Path:
-    if not (path := imagenet_path()).exists():
+    if not exists(path := imagenet_path()):
         try:
             with urllib.request.urlopen(URL, timeout=60) as response:
                 content = response.read()

@@ -15,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import digest, explained_write, remove_partial_files, write_whole
+from qpcells.core.files import digest, exists, explained_write, remove_partial_files, write_whole
 from qpcells.projects.arrays import FORMAT_VERSION, require_known_version
 from qpcells.projects.qpproj import json_bytes, read_json
 
@@ -93,9 +93,9 @@ class History:
 
     def _settle(self, replaced: bool = False, killed: bool = False) -> None:
         """Keep the staged step if its file was replaced, else drop it."""
-        if not self.staging.exists():
+        if not exists(self.staging):
             return
-        if (self.staging / _DESCRIPTION).exists():
+        if exists(self.staging / _DESCRIPTION):
             step = _read_step(self.staging)
             file = self.project_folder / step.file
             remove_partial_files(file.parent)

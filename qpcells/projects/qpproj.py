@@ -10,7 +10,7 @@ from typing import Any
 
 from qpcells.core.classes import DEFAULT_CLASSES
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import read_limited
+from qpcells.core.files import exists, read_limited
 from qpcells.core.images import BIOFORMATS, Description, ImageEntry, Level, PixelSize
 from qpcells.core.objects import Colour, pack_colour, unpack_colour
 
@@ -22,7 +22,7 @@ _SHAPE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, OverflowErr
 
 def _damaged(path: Path, cause: str) -> QpcellsError:
     backup = path.with_name(path.name + ".backup")
-    remedy = f"Restore it from {backup.name}" if backup.exists() else "Restore it from a backup"
+    remedy = f"Restore it from {backup.name}" if backup.is_file() else "Restore it from a backup"
     return QpcellsError(f"Cannot read {path}: {cause}. {remedy}.")
 
 
@@ -155,7 +155,7 @@ def new_image(entry_id: int, path: Path, provider: str, description: Description
 
 def read_classes(path: Path) -> dict[str, Colour]:
     """Return the classes that QuPath offers, with their colours."""
-    if not path.exists():
+    if not exists(path):
         return {}
     try:
         listed = read_json(path).get("pathClasses") or []
@@ -168,7 +168,7 @@ def read_classes(path: Path) -> dict[str, Colour]:
 
 def with_classes(path: Path, classes: Mapping[str, Colour]) -> bytes | None:
     """Return the class list with `classes` appended, or None if it has them all."""
-    document = read_json(path) if path.exists() else {}
+    document = read_json(path) if exists(path) else {}
     listed = document.get("pathClasses") or []
     # QuPath shows its default classes only while the list is empty.
     wanted = classes if listed else {**DEFAULT_CLASSES, **classes}

@@ -21,6 +21,7 @@ from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import (
     digest,
+    exists,
     flush,
     remove_partial_files,
     replacing,
@@ -75,7 +76,7 @@ class Watch:
         self._seen = self._look()
 
     def _look(self) -> list[tuple[int, int, int] | None]:
-        stats = [os.stat(path) if path.exists() else None for path in self._paths]
+        stats = [os.stat(path) if exists(path) else None for path in self._paths]
         return [stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
     def check(self) -> None:
@@ -97,10 +98,10 @@ def retried[T](attempt: Callable[[], T]) -> T:
 
 def require_writable(path: Path) -> None:
     """Fail now if a file could not be written, not after an hour of work."""
-    nearest = next(folder for folder in path.parents if folder.exists())
+    nearest = next(folder for folder in path.parents if exists(folder))
     for place in (nearest, path):
         # A mode with no write bit is the owner's wish, though it would not stop root or a rename.
-        if place.exists() and not (os.access(place, os.W_OK) and place.stat().st_mode & 0o222):
+        if exists(place) and not (os.access(place, os.W_OK) and place.stat().st_mode & 0o222):
             raise QpcellsError(
                 f"{place} is read-only. Make it writable, or work on a copy of the project."
             )
@@ -257,7 +258,7 @@ class Change:
                 watch = Watch(path)
                 content, details = update()
                 if content is not None:
-                    snapshot = _snapshot(path if path.exists() else None, staging)
+                    snapshot = _snapshot(path if exists(path) else None, staging)
                     with replacing(path, watch.check) as partial:
                         partial.write_bytes(content)
                         self._describe(path, (digest(snapshot), digest(partial)), details=details)

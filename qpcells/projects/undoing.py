@@ -9,7 +9,7 @@ import numpy as np
 
 from qpcells.core.cells import CellIndex
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import digest, explained_write, replacing
+from qpcells.core.files import digest, exists, explained_write, replacing
 from qpcells.core.ids import find_ids
 from qpcells.core.images import ImageEntry
 from qpcells.core.objects import ROOT, Annotation, is_score
@@ -87,7 +87,7 @@ def _restore_exactly(step: Step, folder: Path, path: Path) -> bool:
 
 
 def _put_back(snapshot: Path, path: Path, last_check: Callable[[], None] = lambda: None) -> None:
-    if snapshot.exists():
+    if exists(snapshot):
         with replacing(path, last_check) as partial:
             shutil.copyfile(snapshot, partial)
     else:

@@ -18,7 +18,7 @@ from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import replacing
+from qpcells.core.files import exists, replacing
 from qpcells.core.threads import in_order, usable_cores
 from qpcells.models.devices import Device
 
@@ -157,7 +157,7 @@ class _State:
         self.dtype = torch.bfloat16 if mixed else torch.float32
         self.optimisers, self.history = task.optimisers(self.dtype), History()
         self.best_weights: dict[str, Tensor] | None = None
-        if not path.exists():
+        if not exists(path):
             return
         try:
             saved = torch.load(path, map_location=device.where, weights_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 from qpcells.projects.arrays import require_known_version
 from qpcells.projects.qpproj import json_bytes, read_json
 
@@ -84,7 +84,7 @@ def deal_folds(
 
 def saved_folds(path: Path, patients: Sequence[str], folds: int) -> list[list[str]] | None:
     """Return the groups in a folds file, or None if there is no file."""
-    if not path.exists():
+    if not exists(path):
         return None
     document = read_json(path)
     try:

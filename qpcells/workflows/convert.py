@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qpcells.core.classes import class_colour, tidy_class
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 from qpcells.core.images import ImageType, PixelSize
 from qpcells.models.store import CYCLEGAN, MODEL_SUFFIX, Model, open_model, save_model
 from qpcells.projects.project import PathLike
@@ -23,7 +24,7 @@ def convert(
     """Save someone else's checkpoint as a model, with the scale and the names that it lacks."""
     model, path = open_model(checkpoint), Path(out).expanduser()
     path, card = path if path.suffix else path.with_suffix(MODEL_SUFFIX), model.card
-    if not model.is_foreign or path.exists():
+    if not model.is_foreign or exists(path):
         raise QpcellsError(
             f"{path} exists. Choose another name."
             if model.is_foreign

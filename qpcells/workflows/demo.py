@@ -8,7 +8,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from qpcells.core.errors import PartlyFailedError, QpcellsError
-from qpcells.core.files import replacing
+from qpcells.core.files import exists, replacing
 from qpcells.core.objects import Plane
 from qpcells.projects.project import PathLike, Project, project_file
 from qpcells.reports.overlay import write_overlay
@@ -64,8 +64,8 @@ class DemoResult:
 def demo(folder: PathLike = "qpcells-demo", *, progress: Progress | None = None) -> DemoResult:
     """Make a project of a synthetic H&E slide and a real IHC picture, and draw the cells found."""
     path = project_file(folder)
-    present = {image.name for image in Project(path).images} if path.exists() else set()
-    if path.exists() and not (present and present <= set(_SAMPLES)):
+    present = {image.name for image in Project(path).images} if exists(path) else set()
+    if exists(path) and not (present and present <= set(_SAMPLES)):
         raise QpcellsError(
             f"{path} is a project of yours, not the demo's. Give the demo a folder of its own."
         )

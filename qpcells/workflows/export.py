@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qpcells import __version__
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import explained_write
+from qpcells.core.files import exists, explained_write
 from qpcells.datasets.folder import ABOUT, FolderWriter
 from qpcells.projects.project import PathLike, Project
 from qpcells.reports.contact_sheet import ContactSheet
@@ -45,10 +45,10 @@ def export(
     `with_predictions` takes unreviewed detections in those regions as labels too.
     """
     opened, folder, failures = Project(project), Path(dataset).expanduser().absolute(), Failures()
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if exists(folder) and (folder.is_file() or any(folder.iterdir())):
         what = (
             "an earlier export, which models may have learned from"
-            if (folder / ABOUT).exists()
+            if exists(folder / ABOUT)
             else "other files"
         )
         raise QpcellsError(f"{folder} holds {what}. Give this export a new name.")
@@ -88,7 +88,7 @@ def export(
                 "labels": dict(result.labels),
             }
         )
-        if folder.exists():
+        if exists(folder):
             folder.rmdir()
         partial.rename(folder)
     return failures.checked(result)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from qpcells.core.cells import GATE_RULE
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import explained_write, scratch_file
+from qpcells.core.files import exists, explained_write, scratch_file
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.regions import USUAL_PIXEL
 from qpcells.core.threads import usable_cores
@@ -92,7 +92,7 @@ def gate(
     chosen = opened.select(listed(images))
     table = Path(thresholds).expanduser() if thresholds else opened.folder / FOLDER / TABLE_NAME
     classifiers = sorted((opened.folder / "classifiers" / "object_classifiers").glob("*.json"))
-    stated = _by_image(opened, read_thresholds(table)) if thresholds or table.exists() else {}
+    stated = _by_image(opened, read_thresholds(table)) if thresholds or exists(table) else {}
     saved = _by_image(
         opened, read_classifiers(classifiers, [image.name for image in opened.images])
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from qpcells.core.classes import DEFAULT_CLASSES
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 from qpcells.core.images import Description, ImageEntry, ImageType, PixelSize
 from qpcells.projects import qpproj
 from qpcells.projects.builtin import BuiltinBackend
@@ -56,7 +56,7 @@ def new(
 
     require_writable(path)
     with History(path.parent).locked():
-        created = not path.exists()
+        created = not exists(path)
         if created:
             write_whole(path, qpproj.json_bytes(qpproj.new_document(path)))
     change = Change(Project(path), "new", BuiltinBackend())

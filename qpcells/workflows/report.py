@@ -14,7 +14,7 @@ from qpcells import __version__
 from qpcells.analysis.quality import class_flags
 from qpcells.analysis.scores import AREA, Score
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.objects import Annotation
 from qpcells.core.regions import Role, is_reviewed, role_of
@@ -242,7 +242,7 @@ _COLUMNS = (
 
 
 def _require_ours(table: Path) -> None:
-    if table.exists():
+    if exists(table):
         with table.open("rb") as file:
             if ",".join(_COLUMNS[:4]).encode() not in file.readline(1000):
                 raise QpcellsError(

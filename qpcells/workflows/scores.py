@@ -7,7 +7,7 @@ from typing import Any
 from shapely.geometry.base import BaseGeometry
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 from qpcells.core.images import Description, ImageEntry, ImageType
 from qpcells.inference.scoring import ScoreSettings, write_scores
 from qpcells.markers.names import nuclear_channels
@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 def score_settings(project: Project, **changes: Any) -> ScoreSettings:
     """Return the project's settings. Changes that are not None are kept for later commands."""
     path, settings = project.state_folder / "scores.json", ScoreSettings()
-    if path.exists():
+    if exists(path):
         stored = read_json(path)
         try:
             require_known_version(stored.pop("format_version"), path)

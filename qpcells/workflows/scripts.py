@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qpcells.core.files import write_whole
+from qpcells.core.files import exists, write_whole
 from qpcells.projects.project import PathLike, Project
 from qpcells.projects.qpproj import json_bytes, read_json
 from qpcells.workflows.common import log
@@ -28,14 +28,14 @@ def scripts(project: PathLike) -> list[Path]:
     library = (groovy_folder() / "library" / "QpCells.groovy").read_bytes()
     for source in sorted(groovy_folder().glob("*.groovy")):
         target, content = folder / source.name, source.read_bytes() + b"\n" + library
-        if target.is_file() and (old := target.read_bytes()) != content:
+        if exists(target) and (old := target.read_bytes()) != content:
             write_whole(backup := target.with_name(target.name + ".backup"), old)
             log.warning("%s differed, and was kept as %s.", target.name, backup.name)
         write_whole(target, content)
         copied.append(target)
     path = folder / SETTINGS_NAME
     settings: dict[str, Any] = (
-        read_json(path) if path.exists() else {"format_version": 1, "options": []}
+        read_json(path) if exists(path) else {"format_version": 1, "options": []}
     )
     # A shared project lists each computer's Python; the script takes the first that exists.
     settings["pythons"] = list(dict.fromkeys([sys.executable, *settings.get("pythons", [])]))

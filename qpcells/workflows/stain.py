@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import explained_write, replacing, scratch_file
+from qpcells.core.files import exists, explained_write, replacing, scratch_file
 from qpcells.core.images import ImageEntry, ImageType, PixelSize
 from qpcells.core.threads import in_order, usable_cores
 from qpcells.inference.choosing import Request, choose_pixel_size, choose_type
@@ -82,9 +82,7 @@ def stain(
         StainResult(target),
     )
     there = (
-        {i.name: i.metadata.get(LOOK_KEY) for i in Project(target).images}
-        if target.exists()
-        else {}
+        {i.name: i.metadata.get(LOOK_KEY) for i in Project(target).images} if exists(target) else {}
     )
 
     def advanced(number: int, share: float) -> None:

@@ -19,7 +19,7 @@ from PIL import Image
 
 from qpcells.analysis.scores import is_lymphocyte
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import explained_write, write_whole
+from qpcells.core.files import exists, explained_write, write_whole
 from qpcells.core.images import ImageEntry, PixelSize
 from qpcells.core.tables import as_text, column_name
 from qpcells.datasets.vocabulary import among
@@ -90,7 +90,7 @@ def study_new(
             f"--regions goes from 1 to {_MOST_REGIONS:,}, --size from 20 to 4,000 µm, and --seed "
             "from 0."
         )
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    if exists(folder) and (folder.is_file() or any(folder.iterdir())):
         raise QpcellsError(
             f"{folder} is not empty, and may hold readers' answers. Give the study a new name."
         )
@@ -168,7 +168,7 @@ def study_new(
                     )
         what = f"{count_class} cells" if count_class else "lymphocytes"
         store.create(partial, f"How many {what} lie inside the green outline?", names, rows)
-        if folder.exists():
+        if exists(folder):
             folder.rmdir()
         partial.rename(folder)
     return NewStudy(folder, names, rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 from qpcells.core.classes import NUCLEUS, class_parts
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import digest, write_whole
+from qpcells.core.files import digest, exists, write_whole
 from qpcells.core.tables import as_text
 from qpcells.markers.rules import read_rules
 from qpcells.models.store import CYCLEGAN, MODEL_SUFFIX
@@ -43,7 +43,7 @@ class _Steps:
     ) -> None:
         self._path, self._announce = path, announce
         self._state: dict[str, Any] = (
-            read_json(path) if path.exists() else {"format_version": FORMAT_VERSION, "done": []}
+            read_json(path) if exists(path) else {"format_version": FORMAT_VERSION, "done": []}
         )
         require_known_version(self._state.get("format_version", FORMAT_VERSION), path)
         for name, value in options.items():
@@ -96,7 +96,7 @@ def teach(
             "--folds needs at least 3, and --fold must be one of them, counted from 1."
         )
     for named in filter(None, (like, real)):
-        if not Path(named).expanduser().exists():
+        if not exists(Path(named).expanduser()):
             raise QpcellsError(f"There is no project or dataset {named}. Check the path.")
     options = {
         "images": [image.name for image in source.images],

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 from qpcells.projects.backends import BackendChoice
 from qpcells.projects.history import History
 from qpcells.projects.project import PathLike, Project
@@ -22,7 +23,7 @@ def undo(project: PathLike, *, backend: str = "auto") -> UndoResult:
     """Take back the last change that qpcells made, keeping what a person did since."""
     opened, failures = Project(project), Failures()
     nothing = QpcellsError(f"There is nothing to undo in {opened.path}.")
-    if not History(opened.folder).folder.exists():
+    if not exists(History(opened.folder).folder):
         raise nothing
     require_writable(opened.path)
     with BackendChoice(backend, log.warning) as choice:

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from qpcells.core.errors import QpcellsError
+from qpcells.core.files import exists
 
 PYTHON_VARIABLE, MODEL_VARIABLE = "QPCELLS_MESMER_PYTHON", "QPCELLS_MESMER_MODEL"
 TOKEN_VARIABLE = "DEEPCELL_ACCESS_TOKEN"  # noqa: S105 - the variable's name
@@ -29,7 +30,7 @@ def find_python() -> Path:
                 "deepcell."
             )
         return Path(found)
-    if not (_folder() / _READY).exists():
+    if not exists(_folder() / _READY):
         raise QpcellsError(
             "Mesmer needs deepcell, in a Python 3.10 environment of its own. Run `qpcells setup "
             f"mesmer` once, or set {PYTHON_VARIABLE} to a Python that has deepcell."
@@ -81,7 +82,7 @@ def _base_python(given: str | None) -> list[str]:
 def set_up(python: str | None) -> Path:
     """Make the environment, unless it is there already, and return its Python."""
     folder = _folder()
-    if (folder / _READY).exists():
+    if exists(folder / _READY):
         return _python_in(folder)
     steps: list[list[str | Path]] = [
         [*_base_python(python), "-m", "venv", folder],
