@@ -15,9 +15,10 @@ from qpcells.core.objects import Plane, is_score
 from qpcells.core.regions import is_reviewed
 from qpcells.evaluation.matching import match_points
 from qpcells.slides.opening import open_slide
-from qpcells.slides.slide import Scale
 from tests.support import FIXTURES, Study, needs_qupath, write_scn
 from tests.test_export import AWKWARD, add_awkward_cells
+from tests.test_slides import FULL
+from tests.test_tiffs import STACKS, write_ours, write_scenes
 
 pytestmark = needs_qupath
 
@@ -128,8 +129,42 @@ def test_our_pixels_are_qupaths(section, tmp_path, kind):
     )
     theirs = np.array(ask(study, script)[0], ">i4").view(np.uint8).reshape(30, 40, 4)[..., 1:]
     with open_slide(study.project.images[0], study.project.finder().find) as slide:
-        ours = slide.read(Scale((1.0, 1.0), 0), Plane(), 200, 250, 40, 30)
+        ours = slide.read(FULL, Plane(), 200, 250, 40, 30)
     assert np.abs(ours.astype(int) - theirs).mean() <= (1 if kind == "jpg" else 0)
+
+
+def test_qupath_opens_every_kind_of_tiff_as_we_read_it(tmp_path):
+    files = [write(tmp_path) for write in (*(s.write for s in STACKS), write_scenes, write_ours)]
+    study = Study(qpcells.new(tmp_path / "study", files).path)
+    script = """
+    def server = getCurrentServer()
+    def planes = [0..<server.nTimepoints(), 0..<server.nZSlices()].combinations()
+    report(planes.collect { t, z ->
+        def raster = server.readRegion(1.0, 20, 10, 40, 30, z, t).getRaster()
+        [z, t, raster.getPixels(0, 0, 40, 30, (double[]) null)]
+    })
+    report(server.getOriginalMetadata().getPreferredDownsamplesArray())"""
+    answers = iter(ask(study, script))
+    for image in study.project.images:
+        planes, downsamples, stored = next(answers), next(answers), image.description
+        assert downsamples == pytest.approx([v.downsample for v in stored.levels], rel=1e-3)
+        with open_slide(image, study.project.finder().find) as slide:
+            for z, t, values in planes:
+                theirs = np.reshape(values, (30, 40, -1))
+                for channel in range(len(stored.channels)):
+                    ours = slide.read_channel(channel, FULL, Plane(z, t), 20, 10, 40, 30)
+                    assert np.array_equal(ours, theirs[..., channel]), image.name
+    assert len(study.project.images) > len(files)
+
+
+def test_bio_formats_gives_colours_that_we_cannot_decode(section, tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", section[0], resolution=(2e4, 2e4), resolutionunit=3)
+    study = Study(qpcells.new(tmp_path / "study", tmp_path / "a.tif").path)
+    Image.fromarray(section[0]).convert("YCbCr").save(tmp_path / "a.tif")
+    with pytest.raises(qpcells.QpcellsError, match="YCBCR"):
+        study.infer()
+    study.infer(backend="paquo")
+    assert match_points(section[1], study.index().xy_px, 4).pairs > 0.9 * len(section[1])
 
 
 def test_qupaths_server_gives_pixels_that_python_cannot(study, section):

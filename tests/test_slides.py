@@ -151,7 +151,7 @@ def test_a_scan_is_cropped_to_its_bounds_unless_qupath_was_told_not_to(tmp_path)
         (lambda b: b.update(builderType="sparse"), "'sparse'"),
         (lambda b: b.update(builderType="affine", builder=dict(b)), "'affine'"),
         (lambda b: b.update(providerClassName="qupath.ext.omero.Builder"), "omero"),
-        (lambda b: b.update(providerClassName=BIOFORMATS, args=["--dims", "XYTZC"]), "--dims"),
+        (lambda b: b.update(providerClassName=BIOFORMATS, args=["--dims", "YXTZC"]), "--dims"),
         (lambda b: b.update(providerClassName=BIOFORMATS, args=["--series", "2"]), "series 2"),
     ],
 )

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.objects import Plane
+from qpcells.core.objects import Colour, Plane
 
 PIXEL_SIZE_RANGE_UM = (0.05, 2.5)
 """Anything outside is a default such as 72 dpi, or too coarse to show nuclei."""
@@ -73,6 +74,8 @@ class Description:
     pixel_size: PixelSize | None = None
     is_rgb: bool = True
     channels: tuple[str, ...] = ("Red", "Green", "Blue")
+    channel_colours: tuple[Colour | None, ...] = ()
+    """Those that the slide's file gives, if any."""
     dtype: str = "uint8"
     size_z: int = 1
     size_t: int = 1
@@ -99,6 +102,19 @@ class Description:
             size = self.pixel_size and PixelSize(*reversed(self.pixel_size))
             return replace(self, width=self.height, height=self.width, pixel_size=size)
         return self
+
+
+@dataclass(frozen=True)
+class Scene:
+    """An image in a slide file, with the reader and arguments under which QuPath sees it so."""
+
+    path: Path
+    name: str
+    provider: str
+    args: tuple[str, ...]
+    description: Description
+    obstacle: str | None = None
+    """Why QuPath cannot show it, though we can read it."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from qpcells.datasets.labelled import MAX_PICTURE_BYTES, TRAIN, LabelledImage, s
 from qpcells.datasets.marks import drawn_marks
 from qpcells.datasets.public import explained, with_pictures
 from qpcells.projects.exchange.xml_files import read_xml
-from qpcells.slides.opening import SLIDE_SUFFIXES, describe_file, open_file
+from qpcells.slides.opening import SLIDE_SUFFIXES, open_file
+from qpcells.slides.scenes import scenes_of
 from qpcells.slides.slide import Slide
 
 _WHOLE_UP_TO_PIXELS = 50e6
@@ -38,7 +39,8 @@ def read_asap(folder: Path, files: list[Path], size_um: float | None) -> Iterato
     """Every drawn region counts as fully labelled; a picture that has none does as a whole."""
     for number, (file, picture) in enumerate(with_pictures(folder, files, SLIDE_SUFFIXES), 1):
         # ASAP counts from the file's corner, where QuPath may crop.
-        opened = partial(open_file, picture, describe_file(picture)[0], ["--no-crop"], True)
+        scene = scenes_of(picture)[0]
+        opened = partial(open_file, picture, scene.provider, [*scene.args, "--no-crop"], True)
         with opened() as slide:
             seen = slide.description
         size = PixelSize.given(size_um) if size_um else seen.pixel_size

@@ -1,5 +1,6 @@
 """The project file and the class list, which are JSON."""
 
+import colorsys
 import json
 import math
 import time
@@ -11,12 +12,12 @@ from typing import Any
 from qpcells.core.classes import DEFAULT_CLASSES
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import exists, read_limited
-from qpcells.core.images import BIOFORMATS, Description, ImageEntry, Level, PixelSize
+from qpcells.core.images import Description, ImageEntry, Level, PixelSize, Scene
 from qpcells.core.objects import Colour, pack_colour, unpack_colour
 
 MAX_JSON_BYTES = 500_000_000
 _MICROMETRE = "µm"
-_RGB_CHANNELS = [(255, 0, 0), (0, 255, 0), (0, 0, 255)]
+_FIRST_COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 224, 0), (0, 224, 224)]
 _SHAPE_ERRORS = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 
@@ -104,8 +105,23 @@ def new_document(path: Path) -> dict[str, Any]:
     }
 
 
-def new_image(entry_id: int, path: Path, provider: str, description: Description) -> dict[str, Any]:
-    """Return a project's entry for a slide file."""
+def _channel_colour(seen: Description, number: int) -> Colour:
+    if seen.channel_colours and (own := seen.channel_colours[number]):
+        return own
+    if len(seen.channels) == 1:
+        return 255, 255, 255
+    if number < len(_FIRST_COLOURS):
+        return _FIRST_COLOURS[number]
+    # Steps of the golden angle never return to a hue.
+    red, green, blue = (
+        round(255 * v) for v in colorsys.hsv_to_rgb((number * 0.382 - 1.07) % 1, 1, 1)
+    )
+    return red, green, blue
+
+
+def new_image(entry_id: int, scene: Scene) -> dict[str, Any]:
+    """Return a project's entry for an image in a slide file."""
+    description = scene.description
     size = description.pixel_size
     sides = (
         [{"value": side, "unit": _MICROMETRE} for side in size]
@@ -113,7 +129,7 @@ def new_image(entry_id: int, path: Path, provider: str, description: Description
         else [{"value": 1.0, "unit": "px"}] * 2
     )
     metadata = {
-        "name": path.name,
+        "name": scene.name,
         "width": description.width,
         "height": description.height,
         "sizeZ": description.size_z,
@@ -123,7 +139,7 @@ def new_image(entry_id: int, path: Path, provider: str, description: Description
         "pixelType": description.dtype.upper(),
         "levels": [level._asdict() for level in description.levels],
         "channels": [
-            {"name": name, "color": pack_colour(_RGB_CHANNELS[number % 3])}
+            {"name": name, "color": pack_colour(_channel_colour(description, number))}
             for number, name in enumerate(description.channels)
         ],
         "pixelCalibration": {
@@ -141,14 +157,14 @@ def new_image(entry_id: int, path: Path, provider: str, description: Description
     return {
         "serverBuilder": {
             "builderType": "uri",
-            "providerClassName": provider,
-            "uri": path.as_uri(),
-            "args": ["--series", "0"] if provider == BIOFORMATS else [],
+            "providerClassName": scene.provider,
+            "uri": scene.path.as_uri(),
+            "args": list(scene.args),
             "metadata": metadata,
         },
         "entryID": entry_id,
         "randomizedName": str(uuid.uuid4()),
-        "imageName": path.name,
+        "imageName": scene.name,
         "metadata": {},
     }
 

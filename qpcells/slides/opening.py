@@ -1,15 +1,16 @@
 """Choose the reader that sees a file as QuPath does."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.images import BIOFORMATS, IMAGEJ, OPENSLIDE, Description, ImageEntry, Level
+from qpcells.core.images import BIOFORMATS, IMAGEJ, OPENSLIDE, Description, ImageEntry
 from qpcells.core.pixels import UnsupportedSlideError
 from qpcells.slides.picture import PICTURE_SUFFIXES, PictureReader, read_picture
-from qpcells.slides.scanner import OpenSlideReader, openslide_opens, scanner_format
+from qpcells.slides.scanner import OpenSlideReader, scanner_format
 from qpcells.slides.slide import Slide
 from qpcells.slides.tiff import TiffReader
 
@@ -21,7 +22,7 @@ _HARMLESS_ARGS = ("--no-crop", "--background", "--bfOptions", "--checkBioformats
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except QpcellsError, MemoryError:
@@ -36,17 +37,28 @@ def _explained(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _series(args: Sequence[str]) -> int:
+def _options(args: Sequence[str]) -> tuple[int, str | None]:
+    """Return the series, and the axis that a bare stack's pages were given."""
     words = [word for arg in args for word in str(arg).split("=", 1)]
-    series = 0
+    series, pages_as = 0, None
     for word, value in zip(words, [*words[1:], ""], strict=False):
         if word in ("--series", "-s") and value.isdigit():
             series = int(value)
+        elif word == "--dims" and re.fullmatch("XY[CZT]{3}", value.upper()):
+            pages_as = value[-1].upper()
         elif word.startswith("-") and not word.startswith(_HARMLESS_ARGS):
             raise UnsupportedSlideError(
                 f"QuPath opens it with '{word}', which qpcells cannot reproduce."
             )
-    return series
+    return series, pages_as
+
+
+def is_plain_tiff(path: Path, vendor: str | None) -> bool:
+    return vendor in _PLAIN_TIFF or (vendor is None and path.suffix.lower() in _TIFF_SUFFIXES)
+
+
+def first_plane_only(seen: Description) -> Description:
+    return replace(seen, size_z=1, size_t=1)
 
 
 def open_file(path: Path, provider: str, args: Sequence[str], read_scale: bool) -> Slide:
@@ -54,56 +66,24 @@ def open_file(path: Path, provider: str, args: Sequence[str], read_scale: bool) 
         raise UnsupportedSlideError(
             f"QuPath opens it with {provider}, which qpcells cannot reproduce."
         )
-    series, vendor, suffix = _series(args), scanner_format(path), path.suffix.lower()
-    if provider == OPENSLIDE and vendor not in (None, *_PLAIN_TIFF):
+    (series, pages_as), vendor = _options(args), scanner_format(path)
+    if is_plain_tiff(path, vendor):
+        return Slide(TiffReader(path, series, pages_as, read_scale), str(path))
+    if provider == OPENSLIDE and vendor:
         reader = OpenSlideReader(path)
         slide = Slide(reader, str(path))
         if reader.bounds and "--no-crop" not in args:
             region = dict(zip(("x", "y", "width", "height"), reader.bounds, strict=True))
             slide.wrap({"builderType": "cropped", "region": region})
         return slide
-    if vendor == _SAME_IN_BIOFORMATS and not series:
+    as_stored = not (series or pages_as)
+    if vendor == _SAME_IN_BIOFORMATS and as_stored:
         return Slide(OpenSlideReader(path), str(path))
-    if vendor in _PLAIN_TIFF or (vendor is None and suffix in _TIFF_SUFFIXES):
-        return Slide(TiffReader(path, series, read_scale), str(path))
-    if suffix in PICTURE_SUFFIXES and not series:
+    if path.suffix.lower() in PICTURE_SUFFIXES and as_stored:
         return Slide(PictureReader(read_picture(path)), str(path))
     if provider == OPENSLIDE:
         raise ValueError("OpenSlide does not recognise it")
     raise UnsupportedSlideError(f"qpcells cannot read {path.name} as Bio-Formats does.")
-
-
-def describe_file(path: Path) -> tuple[str, Description]:
-    """Return the QuPath reader that suits a file, and how that reader will see it."""
-    if not path.is_file():
-        raise QpcellsError(f"There is no file {path}. Check the path.")
-    with _explained(path):
-        vendor, suffix = scanner_format(path), path.suffix.lower()
-        if vendor is None and suffix not in SLIDE_SUFFIXES:
-            raise QpcellsError(
-                f"{path} is in no format that qpcells reads by itself. If QuPath can open it, "
-                "add it to the project there."
-            )
-        provider = IMAGEJ if suffix in PICTURE_SUFFIXES else OPENSLIDE
-        if suffix in _TIFF_SUFFIXES and vendor in (None, *_PLAIN_TIFF):
-            tiff = TiffReader(path, read_scale=False)
-            tiff.close()
-            if tiff.is_ome or not tiff.description.is_rgb or not openslide_opens(path):
-                provider = BIOFORMATS
-        with open_file(path, provider, [], read_scale=True) as slide:
-            seen = slide.description
-        if provider != OPENSLIDE:
-            return provider, seen
-        # The stored levels must be the ones that QuPath's OpenSlide will offer.
-        scanner = OpenSlideReader(path)
-        scanner.close()
-        levels = scanner.description.levels
-        if (seen.width, seen.height) != levels[0][1:]:
-            steps = [level.downsample for level in levels]
-            levels = tuple(
-                Level(s, max(int(seen.width / s), 1), max(int(seen.height / s), 1)) for s in steps
-            )
-        return provider, replace(seen, levels=levels)
 
 
 def open_slide(image: ImageEntry, find: Callable[[str], Path]) -> Slide:
@@ -119,13 +99,14 @@ def open_slide(image: ImageEntry, find: Callable[[str], Path]) -> Slide:
         raise UnsupportedSlideError(f"Its slide is not a file, but {uri}.")
     path, stored = find(uri), image.description
     provider = inner.get("providerClassName") or OPENSLIDE
-    with _explained(path):
+    with explained(path):
         slide = open_file(
             path, provider, inner.get("args") or [], not (stored and stored.pixel_size)
         )
     try:
-        with _explained(path):
+        with explained(path):
             _require_size(slide, inner.get("metadata"), path)
+            _match_planes(slide, stored, path)
             for wrapper in reversed(wrappers):
                 slide.wrap(wrapper)
                 _require_size(slide, wrapper.get("metadata"), path)
@@ -146,4 +127,20 @@ def _require_size(slide: Slide, stored: dict[str, int] | None, path: Path) -> No
             f"The project says that it is {stored['width']} x {stored['height']} pixels, but "
             f"{path} reads as {seen.width} x {seen.height}, so cells could land in the wrong "
             "place. Check that this is the right file."
+        )
+
+
+def _match_planes(slide: Slide, stored: Description | None, path: Path) -> None:
+    """Readers differ on a stack's axes, and cells on a plane that QuPath lacks would not show."""
+    if not stored:
+        return
+    ours, theirs = ((seen.size_z, seen.size_t) for seen in (slide.description, stored))
+    if theirs == (1, 1):
+        slide.description = first_plane_only(slide.description)
+    elif ours not in ((1, 1), theirs):
+        raise UnsupportedSlideError(
+            "The project says that it has {} slices and {} time points, but {} reads as {} and {}, "
+            "so cells could land on the wrong plane. Add it again, with `qpcells new`.".format(
+                *theirs, path, *ours
+            )
         )

@@ -9,7 +9,7 @@ from typing import Any
 from qpcells.core.classes import DEFAULT_CLASSES
 from qpcells.core.errors import QpcellsError
 from qpcells.core.files import exists, write_whole
-from qpcells.core.images import Description, ImageEntry, ImageType, PixelSize
+from qpcells.core.images import ImageEntry, ImageType, PixelSize, Scene
 from qpcells.projects import qpproj
 from qpcells.projects.builtin import BuiltinBackend
 from qpcells.projects.edit import Edit
@@ -17,10 +17,10 @@ from qpcells.projects.history import History
 from qpcells.projects.locating import uri_parts
 from qpcells.projects.project import PathLike, Project, project_file
 from qpcells.projects.saving import Change, require_writable
-from qpcells.slides.opening import describe_file
+from qpcells.slides.scenes import scenes_of
 from qpcells.workflows.common import Failures, listed, log
 
-Slides = dict[Path, tuple[str, Description]]
+Slides = dict[Path, list[Scene]]
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,7 @@ def new(
     for slide in listed(slides):
         with failures.of():
             file = Path(os.path.abspath(Path(slide).expanduser()))
-            provider, seen = describe_file(file)
-            own = seen.pixel_size if seen.pixel_size and seen.pixel_size.believable else None
-            described[file] = provider, replace(seen, pixel_size=size or own)
+            described[file] = [_calibrated(scene, size) for scene in scenes_of(file)]
     if not described:
         failures.checked(NewResult(path, []))
         raise QpcellsError("No slide was given. Name at least one after the project.")
@@ -85,6 +83,12 @@ def new(
     return failures.checked(NewResult(path, added))
 
 
+def _calibrated(scene: Scene, given: PixelSize | None) -> Scene:
+    own = scene.description.pixel_size
+    size = given or (own if own and own.believable else None)
+    return replace(scene, description=replace(scene.description, pixel_size=size))
+
+
 def _with_slides(
     project: Project, slides: Slides, ids: list[int]
 ) -> tuple[bytes | None, dict[str, Any]]:
@@ -96,13 +100,18 @@ def _with_slides(
         [int(document.get("lastID") or 0), *(image.id for image in project.images), *folders]
     )
     ids.clear()
-    for path, (provider, seen) in slides.items():
+    for path, scenes in slides.items():
         if uri_parts(path.as_uri()) in present:
             log.warning("%s is in the project already, and was left as it is.", path.name)
             continue
-        ids.append(last := last + 1)
-        document["images"] = [
-            *(document.get("images") or []),
-            qpproj.new_image(last, path, provider, seen),
-        ]
+        for scene in scenes:
+            ids.append(last := last + 1)
+            document["images"] = [*(document.get("images") or []), qpproj.new_image(last, scene)]
+            if scene.obstacle:
+                log.warning(
+                    "qpcells can analyse %s, but QuPath cannot show it, since %s. To review it, "
+                    "save it as an ordinary OME-TIFF and add that.",
+                    scene.name,
+                    scene.obstacle,
+                )
     return qpproj.json_bytes(document | {"lastID": last}) if ids else None, {"added": ids}
