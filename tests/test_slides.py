@@ -226,3 +226,32 @@ def test_a_tiff_of_jpeg_2000_goes_to_bio_formats(section, tmp_path):
     assert "BioFormats" in study.project.images[0].builder["providerClassName"]
     with opened(study) as slide:
         assert np.abs(slide.read(FULL, Plane(), 0, 0, 720, 560) - section[0].astype(int)).mean() < 1
+
+
+def with_properties(monkeypatch, properties):
+    """Have OpenSlide report more than the SCN files that stand in for other formats hold."""
+    own = openslide.OpenSlide.properties.fget
+    patched = property(lambda slide: {**own(slide), **properties})
+    monkeypatch.setattr(openslide.OpenSlide, "properties", patched)
+
+
+def test_the_files_of_one_dicom_series_are_one_image(tmp_path, monkeypatch):
+    files = [tmp_path / "a.scn", tmp_path / "b.scn"]
+    for file in files:
+        write_scn(file, NOISE, (0, 0))
+    assert len(qpcells.new(tmp_path / "two", files).added) == 2
+    with_properties(monkeypatch, {"dicom.SeriesInstanceUID": "1.2.3"})
+    assert [image.name for image in qpcells.new(tmp_path / "one", files).added] == ["a.scn"]
+    assert qpcells.new(tmp_path / "one", files).added == []
+
+
+def test_a_format_that_qupaths_openslide_lacks_is_named(tmp_path, monkeypatch, caplog):
+    write_scn(tmp_path / "a.scn", NOISE, (0, 0))
+    with_properties(monkeypatch, {"openslide.vendor": "zeiss"})
+    study_of(tmp_path / "a.scn")
+    assert "add it to the project in QuPath" in caplog.text
+
+
+def test_a_folder_is_no_slide(tmp_path):
+    with pytest.raises(QpcellsError, match="is a folder"):
+        qpcells.new(tmp_path / "study", tmp_path)

@@ -114,7 +114,9 @@ class Scene:
     args: tuple[str, ...]
     description: Description
     obstacle: str | None = None
-    """Why QuPath cannot show it, though we can read it."""
+    """Why QuPath cannot show it, though we can read it, and the remedy."""
+    dicom_series: str | None = None
+    """Each file of a series opens the same slide."""
 
 
 @dataclass(frozen=True)

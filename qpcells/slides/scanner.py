@@ -39,6 +39,8 @@ class OpenSlideReader(Reader):
             levels=pyramid(self._slide.level_dimensions),
             magnification=float(header.get("openslide.objective-power", 0)) or None,
         )
+        self.vendor: str = header["openslide.vendor"]
+        self.dicom_series: str | None = header.get("dicom.SeriesInstanceUID")
         bounds = [header.get(f"openslide.bounds-{name}") for name in ("x", "y", "width", "height")]
         self.bounds = None if None in bounds else tuple(int(str(value)) for value in bounds)
         """The scanned part as x, y, width and height, which is all that QuPath shows."""

@@ -26,16 +26,21 @@ from qpcells.slides.tiff_header import TiffHeader
 _NOT_TISSUE = re.compile(r"(label|macro( mask)?|overview|thumbnail)( image)?", re.IGNORECASE)
 _BIOFORMATS_CODECS = {1, 5, 6, 7, 8, 22610, 32773, 32946, 33003, 33004, 33005, 33007, 34712, 50000}
 _QUPATH_DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "float32", "float64")
+_NEWER_THAN_QUPATHS = ("argos", "huron", "zeiss")  # QuPath 0.7 has OpenSlide 4.0.0
+_SAVE_AGAIN = "To review it, save it as an ordinary OME-TIFF and add that"
 _DIMS = {"C": "XYTZC", "Z": "XYCTZ"}  # Bio-Formats has the pages last, in XYCZT
 
 
 def scenes_of(path: Path) -> list[Scene]:
     """Return at least one. Only an OME-TIFF can have more."""
+    if path.is_dir():
+        raise QpcellsError(f"{path} is a folder. Name the slides in it, as in {path / '*.svs'}.")
     if not path.is_file():
         raise QpcellsError(f"There is no file {path}. Check the path.")
     with explained(path):
         vendor, suffix = scanner_format(path), path.suffix.lower()
-        if vendor is None and suffix not in SLIDE_SUFFIXES:
+        partly_known = vendor in _NEWER_THAN_QUPATHS and not openslide_opens(path)
+        if partly_known or (vendor is None and suffix not in SLIDE_SUFFIXES):
             raise QpcellsError(
                 f"{path} is in no format that qpcells reads by itself. If QuPath can open it, "
                 "add it to the project there."
@@ -51,7 +56,7 @@ def scenes_of(path: Path) -> list[Scene]:
 
 def _in_picture(path: Path, seen: Description) -> Scene:
     with Image.open(path) as picture:
-        obstacle = "its colours are in a palette" if picture.mode == "P" else None
+        obstacle = f"its colours are in a palette. {_SAVE_AGAIN}" if picture.mode == "P" else None
     return Scene(path, path.name, IMAGEJ, (), seen, obstacle)
 
 
@@ -66,7 +71,11 @@ def _in_openslide(path: Path, seen: Description) -> Scene:
             Level(s, max(int(seen.width / s), 1), max(int(seen.height / s), 1)) for s in steps
         )
     seen = replace(seen, levels=levels, pixel_size=seen.pixel_size or theirs.pixel_size)
-    return Scene(path, path.name, OPENSLIDE, (), first_plane_only(seen))
+    scene = Scene(path, path.name, OPENSLIDE, (), first_plane_only(seen))
+    if scanner.vendor in _NEWER_THAN_QUPATHS:
+        remedy = "To review it, add it to the project in QuPath"
+        return replace(scene, obstacle=f"its OpenSlide lacks this format. {remedy}")
+    return replace(scene, dicom_series=scanner.dicom_series)
 
 
 def _in_tiff(path: Path, header: TiffHeader) -> list[Scene]:
@@ -87,7 +96,8 @@ def _in_bioformats(
         args += ["--dims", _DIMS[axes]]
     title = header.file.series[series].name or f"Series {series}"
     name = path.name if alone else f"{path.name} - {title}"
-    return Scene(path, name, BIOFORMATS, tuple(args), seen, _obstacle(header, series, seen))
+    cause = _obstacle(header, series, seen)
+    return Scene(path, name, BIOFORMATS, tuple(args), seen, cause and f"{cause}. {_SAVE_AGAIN}")
 
 
 def _scans(header: TiffHeader, every: list[Description]) -> list[int]:

@@ -100,7 +100,10 @@ def _with_slides(
         [int(document.get("lastID") or 0), *(image.id for image in project.images), *folders]
     )
     ids.clear()
+    dicom_files: dict[str, Path] = {}
     for path, scenes in slides.items():
+        if (series := scenes[0].dicom_series) and dicom_files.setdefault(series, path) != path:
+            continue
         if uri_parts(path.as_uri()) in present:
             log.warning("%s is in the project already, and was left as it is.", path.name)
             continue
@@ -109,8 +112,7 @@ def _with_slides(
             document["images"] = [*(document.get("images") or []), qpproj.new_image(last, scene)]
             if scene.obstacle:
                 log.warning(
-                    "qpcells can analyse %s, but QuPath cannot show it, since %s. To review it, "
-                    "save it as an ordinary OME-TIFF and add that.",
+                    "qpcells can analyse %s, but QuPath cannot show it, since %s.",
                     scene.name,
                     scene.obstacle,
                 )

@@ -40,7 +40,10 @@ class QuPathReader(Reader):
         self._session, self._key = session, next(_keys)
         try:
             seen = session.call(
-                "open_server", self._key, json.dumps(_relocated(image.builder, find))
+                "open_server",
+                self._key,
+                json.dumps(_relocated(image.builder, find)),
+                _SEGMENT_PX**2,
             )
         except JvmError as error:
             raise QpcellsError(

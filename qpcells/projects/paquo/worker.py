@@ -8,10 +8,13 @@ sees only a snapshot and a scratch file, never the project.
 import json
 import os
 import pickle
+from collections.abc import Callable
 from contextlib import closing
+from functools import lru_cache
 from typing import Any
 
 OLDEST_QUPATH = "0.4.0"
+_CACHE_BYTES = 1 << 30
 
 
 def find() -> str | None:
@@ -40,6 +43,7 @@ class QuPath:
         self._paquo: Any = java
         self._class = jpype.JClass
         self._servers: dict[int, Any] = {}
+        self._regions: dict[int, Callable[..., Any]] = {}
 
     def _io(self, name: str) -> Any:
         return self._class(f"java.io.{name}")
@@ -111,12 +115,18 @@ class QuPath:
             for part in parts:
                 stream.writeObject(part)
 
-    def open_server(self, key: int, builder: str) -> dict[str, Any]:
+    def open_server(self, key: int, builder: str, region_pixels: int) -> dict[str, Any]:
         """Open an image with QuPath's own readers; return its metadata as the project stores it."""
         gson = self._paquo.GsonTools.getInstance()
         kind = self._class("qupath.lib.images.servers.ImageServerBuilder$ServerBuilder")
         server = self._servers[key] = gson.fromJson(builder, kind).build()
         original, shown = server.getOriginalMetadata(), server.getMetadata()
+        # QuPath decodes all channels at once, while we ask for one at a time.
+        room = min(
+            _CACHE_BYTES, int(self._class("java.lang.Runtime").getRuntime().maxMemory()) // 4
+        )
+        pixel_bytes = int(server.nChannels() * server.getPixelType().getBytesPerPixel())
+        self._regions[key] = lru_cache(room // (region_pixels * pixel_bytes))(server.readRegion)
         return {
             "original": json.loads(str(gson.toJson(original))),
             "shown": json.loads(str(gson.toJson(shown))),
@@ -134,7 +144,7 @@ class QuPath:
         self, key: int, channel: int, downsample: float, *place: int
     ) -> tuple[int, bytes] | None:
         """Return the width and one channel's values, as floats."""
-        image = self._servers[key].readRegion(float(downsample), *place)
+        image = self._regions[key](float(downsample), *place)
         if image is None:
             return None
         width, height = int(image.getWidth()), int(image.getHeight())
@@ -146,6 +156,7 @@ class QuPath:
         )
 
     def close_server(self, key: int) -> None:
+        del self._regions[key]
         self._servers.pop(key).close()
 
 
