@@ -15,13 +15,16 @@ from qpcells.core.objects import Plane, is_score
 from qpcells.core.regions import is_reviewed
 from qpcells.evaluation.matching import match_points
 from qpcells.slides.opening import open_slide
+from tests.multiplex import write_multiplex
 from tests.support import FIXTURES, Study, needs_qupath, write_scn
 from tests.test_export import AWKWARD, add_awkward_cells
+from tests.test_fluorescence import PLANES, project_of
 from tests.test_slides import FULL
 from tests.test_tiffs import STACKS, write_ours, write_scenes
 
 pytestmark = needs_qupath
 
+IDENTITY = {"m00": 1, "m10": 0, "m01": 0, "m11": 1, "m02": 0, "m12": 0}
 REPORT = """
 def report = { println "JSON " + qupath.lib.io.GsonTools.getInstance(false).toJson(it) }
 def describe = { object -> [
@@ -168,13 +171,23 @@ def test_bio_formats_gives_colours_that_we_cannot_decode(section, tmp_path):
 
 
 def test_qupaths_server_gives_pixels_that_python_cannot(study, section):
-    study.wrap(
-        builderType="affine", transform={"m00": 1, "m10": 0, "m01": 0, "m11": 1, "m02": 0, "m12": 0}
-    )
+    study.wrap(builderType="affine", transform=IDENTITY)
     with pytest.raises(qpcells.QpcellsError, match="'affine'"):
         study.infer()
     study.infer(backend="paquo")
     assert match_points(section[1], study.index().xy_px, 4).pairs > 0.9 * len(section[1])
+
+
+def test_channels_from_qupaths_server_measure_the_same_as_ours(tmp_path):
+    study = project_of(write_multiplex(tmp_path / "a.ome.tif", PLANES))
+    study.infer()
+    ours = study.cells()
+    study.wrap(builderType="affine", transform=IDENTITY)
+    study.infer(backend="paquo")
+    theirs = study.cells()
+    assert len(ours) == len(theirs) > 20
+    for name, values in ours.measurements.items():
+        assert theirs.measurement(name) == pytest.approx(values, rel=1e-3, nan_ok=True)
 
 
 @pytest.fixture

@@ -101,6 +101,43 @@ def test_a_stack_has_its_planes_and_pixel_size(stack, tmp_path, caplog):
             assert np.array_equal(ours, stack.planes[t, z, channel])
 
 
+@pytest.mark.parametrize("layouts", [("contig", "separate"), ("separate", "contig")])
+def test_a_pyramids_levels_may_store_their_colours_differently(layouts, tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as tiff:
+        for step, layout in enumerate(layouts, 1):
+            rgb = NOISE[::step, ::step]
+            tiff.write(
+                rgb if layout == "contig" else rgb.transpose(2, 0, 1),
+                photometric="rgb",
+                planarconfig=layout,
+                tile=(64, 64),
+                **({"subifds": 1} if step == 1 else {"subfiletype": 1}),
+            )
+    with opened(study_of(tmp_path / "a.ome.tif")) as slide:
+        half = slide.scale(1.0), Plane(), 0, 0, 210, 150
+        assert np.array_equal(slide.read(*half), NOISE[::2, ::2])
+        assert np.array_equal(slide.read_channel(1, *half), NOISE[::2, ::2, 1])
+
+
+def test_an_ome_tiff_with_a_file_for_each_channel_is_added_once(tmp_path):
+    places = "".join(
+        f'<TiffData FirstC="{c}" IFD="0" PlaneCount="1"><UUID FileName="{c}.ome.tif">urn:uuid:{c}'
+        "</UUID></TiffData>"
+        for c in range(2)
+    )
+    for c in range(2):
+        xml = (
+            f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{c}">'
+            '<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYCZT" Type="uint16" '
+            f'SizeX="80" SizeY="60" SizeC="2" SizeZ="1" SizeT="1">{places}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(tmp_path / f"{c}.ome.tif", PLANES[0, 0, c], description=xml, metadata=None)
+    study = Study(qpcells.new(tmp_path / "study", sorted(tmp_path.glob("*.tif"))).path)
+    assert len(study.project.images) == 1
+    with opened(study) as slide:
+        assert np.array_equal(slide.read_channel(1, FULL, Plane(), 0, 0, 80, 60), PLANES[0, 0, 1])
+
+
 def test_pages_that_qupath_was_told_are_channels(tmp_path):
     study = study_of(Stack("a.tif", "TYX", TAGS, None).write(tmp_path))
 

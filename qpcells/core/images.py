@@ -115,8 +115,8 @@ class Scene:
     description: Description
     obstacle: str | None = None
     """Why QuPath cannot show it, though we can read it, and the remedy."""
-    dicom_series: str | None = None
-    """Each file of a series opens the same slide."""
+    whole: str | None = None
+    """Names the slide, if it may be spread over several files, each of which opens all of it."""
 
 
 @dataclass(frozen=True)

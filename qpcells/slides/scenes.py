@@ -75,7 +75,7 @@ def _in_openslide(path: Path, seen: Description) -> Scene:
     if scanner.vendor in _NEWER_THAN_QUPATHS:
         remedy = "To review it, add it to the project in QuPath"
         return replace(scene, obstacle=f"its OpenSlide lacks this format. {remedy}")
-    return replace(scene, dicom_series=scanner.dicom_series)
+    return replace(scene, whole=scanner.dicom_series)
 
 
 def _in_tiff(path: Path, header: TiffHeader) -> list[Scene]:
@@ -94,10 +94,16 @@ def _in_bioformats(
     args, axes = ["--series", str(series)], "".join(header.axes(series))
     if header.is_bare and axes in _DIMS:
         args += ["--dims", _DIMS[axes]]
-    title = header.file.series[series].name or f"Series {series}"
-    name = path.name if alone else f"{path.name} - {title}"
-    cause = _obstacle(header, series, seen)
-    return Scene(path, name, BIOFORMATS, tuple(args), seen, cause and f"{cause}. {_SAVE_AGAIN}")
+    stack, cause = header.file.series[series], _obstacle(header, series, seen)
+    return Scene(
+        path,
+        path.name if alone else f"{path.name} - {stack.name or f'Series {series}'}",
+        BIOFORMATS,
+        tuple(args),
+        seen,
+        obstacle=cause and f"{cause}. {_SAVE_AGAIN}",
+        whole=(stack.pages[0] or stack.keyframe).parent.filehandle.path,
+    )
 
 
 def _scans(header: TiffHeader, every: list[Description]) -> list[int]:

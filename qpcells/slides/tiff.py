@@ -64,14 +64,24 @@ class TiffReader(Reader):
         return (page.imagewidth, _RAW_STRIP_ROWS) if _is_raw(page) else _chunk(page)
 
     def segment(self, level: int, plane: Plane, column: int, row: int) -> Rgb:
-        numbers = range(-(-3 // self.channels_together))
-        parts = [self._part(level, plane, column, row, number, 255) for number in numbers]
-        return (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2))[..., :3]
+        return self._channels(level, plane, column, row, range(3), 255)
 
     def part(self, level: int, plane: Plane, column: int, row: int, number: int) -> NDArray:
-        return self._part(level, plane, column, row, number, 0)
+        first = number * self.channels_together
+        wanted = range(first, first + self.channels_together)
+        return self._channels(level, plane, column, row, wanted, 0)
 
-    def _part(
+    def _channels(
+        self, level: int, plane: Plane, column: int, row: int, wanted: range, blank: int
+    ) -> NDArray:
+        """Bio-Formats interleaves the first level's colours, but may store the others' apart."""
+        together = self._levels[level].keyframe.shaped[-1]
+        numbers = range(wanted[0] // together, wanted[-1] // together + 1)
+        parts = [self._stored(level, plane, column, row, number, blank) for number in numbers]
+        pixels = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=2)
+        return pixels[..., wanted[0] % together :][..., : len(wanted)]
+
+    def _stored(
         self, level: int, plane: Plane, column: int, row: int, number: int, blank: int
     ) -> NDArray:
         """Scanners leave out the tiles of bare glass, which are filled with `blank`."""

@@ -100,9 +100,9 @@ def _with_slides(
         [int(document.get("lastID") or 0), *(image.id for image in project.images), *folders]
     )
     ids.clear()
-    dicom_files: dict[str, Path] = {}
+    first_files: dict[str, Path] = {}
     for path, scenes in slides.items():
-        if (series := scenes[0].dicom_series) and dicom_files.setdefault(series, path) != path:
+        if (whole := scenes[0].whole) and first_files.setdefault(whole, path) != path:
             continue
         if uri_parts(path.as_uri()) in present:
             log.warning("%s is in the project already, and was left as it is.", path.name)
