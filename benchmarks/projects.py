@@ -118,19 +118,11 @@ def main() -> None:
             print("  info              ", support.qpcells("info", project.path))
             for out in ("a.csv", "a.parquet", "geojson"):
                 print(f"  cells {out:12}", support.qpcells("cells", project.path, folder / out))
-            if count == 100_000:
-                project = new_project(folder)
-                project.path.write_text(project.path.read_text().replace(": 256,", ": 25600,"))
-                print(
-                    "  import geojson    ",
-                    support.qpcells(
-                        "import",
-                        project.path,
-                        folder / "geojson/a.tif.geojson",
-                        "--backend",
-                        "builtin",
-                    ),
-                )
+            project = new_project(folder)
+            project.path.write_text(project.path.read_text().replace(": 256,", ": 25600,"))
+            exported = folder / "geojson/a.tif.geojson"
+            cost = support.qpcells("import", project.path, exported, "--backend", "builtin")
+            print("  import geojson    ", cost)
             print(
                 "  undo              ",
                 support.qpcells("undo", project.path, "--backend", "builtin"),

@@ -1,5 +1,6 @@
 import gzip
 import json
+import uuid
 import zipfile
 
 import numpy as np
@@ -278,6 +279,36 @@ def test_bad_files_are_named_and_change_nothing(study, tmp_path, name, content, 
     assert checksums(study.folder) == before
 
 
+def test_batches_change_nothing_and_a_late_fault_writes_nothing(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(reading, "_BATCH", 7)
+    corners = np.array([[0, 0], [4, 0], [4, 4], [0, 4], [0, 0]])
+    features = [
+        {
+            "geometry": {"type": "Polygon", "coordinates": [(corners + 5 * (n % 30)).tolist()]},
+            "id": str(uuid.UUID(int=n % 30 + 1)),
+            "properties": {"objectType": "detection", "measurements": {f"m{n % 2}": n}},
+        }
+        for n in range(40)
+    ]
+    before = checksums(study.folder)
+    with pytest.raises(QpcellsError, match="not valid JSON"):
+        imported(study, tmp_path / "colon.geojson", json.dumps({"features": features})[:-1])
+    assert checksums(study.folder) == before
+    imported(study, tmp_path / "colon.geojson", json.dumps({"features": features}))
+    cells = study.cells()
+    values = np.fmax(cells.measurement("m0"), cells.measurement("m1"))
+    assert sorted(zip(cells.index.xy_px[:, 0], values, strict=True)) == [
+        (5 * n + 2, n) for n in range(30)
+    ]
+
+
+def test_hovernets_magnification_may_follow_its_nuclei(study, tmp_path):
+    nuclei = {"1": {"contour": [[0, 0], [8, 0], [8, 8]]}}
+    for document in ({"mag": 40, "nuc": nuclei}, {"nuc": nuclei, "mag": 40}):
+        with pytest.raises(QpcellsError, match="is at 40x"):
+            imported(study, tmp_path / "colon.json", json.dumps(document))
+
+
 def test_an_archive_that_unpacks_past_the_limit_is_refused(study, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MAX_IMPORT_BYTES", 10_000)
     (tmp_path / "colon.json.gz").write_bytes(gzip.compress(b" " * 1_000_000))
@@ -321,13 +352,18 @@ def test_any_json_is_read_or_refused_cleanly(tmp_path_factory, document):
     path = tmp_path_factory.getbasetemp() / "any.json"
     path.write_text(json.dumps(document))
     try:
-        ((_, result),) = reading.read_file(path, {})
+        result = [
+            feature
+            for _, found in reading.read_file(path, {})
+            for batch in reading.batches_of(found, path)
+            for feature in batch
+        ]
     except QpcellsError as error:
         result = str(error)
     assert (
         "any.json" in result
         if isinstance(result, str)
-        else all(isinstance(f.shape, shapely.Geometry) for f in result.features)
+        else all(isinstance(f.shape, shapely.Geometry) for f in result)
     )
 
 

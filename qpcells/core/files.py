@@ -109,13 +109,15 @@ def digest(path: Path | None) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def require_within(path: Path, limit_bytes: int) -> None:
+    if path.stat().st_size > limit_bytes:
+        raise QpcellsError(f"{path} is over the limit of {limit_bytes // 10**6} MB. Split it up.")
+
+
 def read_limited(path: Path, limit_bytes: int) -> bytes:
     """Read a file that the user named, unless it is larger than any real one."""
     try:
-        if path.stat().st_size > limit_bytes:
-            raise QpcellsError(
-                f"{path} is over the limit of {limit_bytes // 10**6} MB. Split it up."
-            )
+        require_within(path, limit_bytes)
         return path.read_bytes()
     except OSError as error:
         raise QpcellsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 from qpcells.core.classes import class_colour
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import ImageEntry
+from qpcells.core.objects import Colour
 from qpcells.core.regions import USUAL_PIXEL
 from qpcells.projects.backends import BackendChoice
-from qpcells.projects.exchange.adding import add_features, placed
+from qpcells.projects.exchange.adding import Placed, add_placed
 from qpcells.projects.exchange.features import Feature, Imported
-from qpcells.projects.exchange.reading import read_file, read_type_info
+from qpcells.projects.exchange.reading import batches_of, read_file, read_type_info
 from qpcells.projects.locating import SlideFinder
 from qpcells.projects.project import PathLike, Project
 from qpcells.projects.saving import Change
@@ -69,6 +70,7 @@ def import_objects(
         raise QpcellsError(
             f"--scale {scale:g} is not above zero. Give the files' downsample, such as 2."
         )
+    kind = as_kind and _KINDS[as_kind.lower()]
     types = read_type_info(Path(type_info)) if type_info else {}
 
     with BackendChoice("builtin" if dry_run else backend, log.warning) as choice:
@@ -78,17 +80,19 @@ def import_objects(
                 for names, imported in read_file(path, types):
                     entry = target or _image_for(opened, names, path)
                     matrix = _placement(imported, entry, finder, scale, path)
-                    features = _as_kind(imported.features, as_kind and _KINDS[as_kind.lower()])
-                    kept = placed(features, matrix, entry.description, str(path))
-                    if len(kept) < len(features):
+                    batches = (_as_kind(batch, kind) for batch in batches_of(imported, path))
+                    placed = Placed(batches, matrix, entry.description, str(path))
+                    if placed.without_extent:
                         imported.notes.append(
-                            f"{len(features) - len(kept)} shape(s) with no area were left out."
+                            f"{placed.without_extent} shape(s) with no area were left out."
                         )
                     for note in imported.notes:
                         log.warning("%s: %s", path.name, note)
-                    result.images.append(
-                        _add(change, entry, replace(imported, features=kept), path, dry_run)
-                    )
+                    colours = {
+                        name: class_colour(name, imported.class_colours)
+                        for name in placed.class_names
+                    }
+                    result.images.append(_add(change, entry, placed, colours, path, dry_run))
     return failures.checked(result)
 
 
@@ -158,7 +162,7 @@ def _placement(
 
 
 def _as_kind(features: list[Feature], kind: str | None) -> list[Feature]:
-    if kind is None:
+    if not kind:
         return features
     if kind == "annotation":
         return [replace(feature, kind=kind) for feature in features]
@@ -174,13 +178,16 @@ def _as_kind(features: list[Feature], kind: str | None) -> list[Feature]:
 
 
 def _add(
-    change: Change, image: ImageEntry, imported: Imported, path: Path, dry_run: bool
+    change: Change,
+    image: ImageEntry,
+    placed: Placed,
+    colours: dict[str, Colour],
+    path: Path,
+    dry_run: bool,
 ) -> ImageImport:
     size = (image.description and image.description.pixel_size) or USUAL_PIXEL
-    names = dict.fromkeys(feature.class_name for feature in imported.features if feature.class_name)
-    colours = {name: class_colour(name, imported.class_colours) for name in names}
     edit_image = change.preview_image if dry_run else change.edit_image
-    added = edit_image(image, lambda edit: add_features(edit, imported.features, size), colours)
+    added = edit_image(image, lambda edit: add_placed(edit, placed, size), colours)
     if colours and not dry_run and (added.annotations or added.detections):
         change.add_classes(colours)
     return ImageImport(

@@ -1,8 +1,8 @@
 """Put another tool's objects into an image, beside what is there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import compress
 
 import numpy as np
 import shapely
@@ -12,7 +12,7 @@ from qpcells.core.cells import KINDS, CellIndex, Cells
 from qpcells.core.errors import QpcellsError
 from qpcells.core.ids import find_ids, ids_of, new_ids
 from qpcells.core.images import Description, PixelSize
-from qpcells.core.objects import Annotation
+from qpcells.core.objects import Annotation, Plane
 from qpcells.core.outlines import Outlines
 from qpcells.core.regions import Locator, containers
 from qpcells.core.shapes import MAX_COORDINATE_PX, storable
@@ -31,10 +31,66 @@ class Added:
     already_there: int
 
 
-def placed(
-    features: Sequence[Feature], matrix: NDArray, seen: Description | None, source: str
-) -> list[Feature]:
-    """Move features into QuPath's pixels and make them valid; those with no extent are dropped."""
+class Placed:
+    """A file's objects, valid and in QuPath's pixels. Detections are held as columns."""
+
+    def __init__(
+        self,
+        batches: Iterable[Sequence[Feature]],
+        matrix: NDArray,
+        seen: Description | None,
+        source: str,
+    ) -> None:
+        self.annotations: list[Feature] = []
+        self.cells: list[Cells] = []
+        self.class_names: dict[str, None] = {}
+        self.without_extent = 0
+        self._seen, self._planes = seen, set[Plane]()
+        self._vertices, self._outside, self._covers_centre = 0, 0, False
+        for features in batches:
+            kept = _moved(features, matrix, source)
+            self.without_extent += len(features) - len(kept)
+            self._keep(kept)
+        self._require_on_image(source)
+
+    def _keep(self, features: Sequence[Feature]) -> None:
+        by_layout: dict[tuple[str, ...], list[Feature]] = {}
+        for feature in features:
+            if feature.kind == "annotation":
+                self.annotations.append(feature)
+            else:
+                by_layout.setdefault(tuple(feature.measurements), []).append(feature)
+        self.cells += map(_cells, by_layout.values())
+        self.class_names |= dict.fromkeys(f.class_name for f in features if f.class_name)
+        self._planes |= {feature.plane for feature in features}
+        if self._seen:
+            shapes = np.array([feature.shape for feature in features], object)
+            xy, size = (
+                shapely.get_coordinates(shapes),
+                np.array([self._seen.width, self._seen.height]),
+            )
+            slack = 0.01 * size.max()
+            self._vertices += len(xy)
+            self._outside += int(((xy < -slack) | (xy > size + slack)).any(axis=1).sum())
+            self._covers_centre |= bool(shapely.contains(shapes, shapely.Point(size / 2)).any())
+
+    def _require_on_image(self, source: str) -> None:
+        if not (seen := self._seen):
+            return
+        if self._outside > _OUTSIDE_SHARE * self._vertices and not self._covers_centre:
+            raise QpcellsError(
+                f"Most of {source} lies outside the image, which is {seen.width} x {seen.height} "
+                "pixels. Check that it belongs to this image, or pass --scale."
+            )
+        if not all(0 <= z < seen.size_z and 0 <= t < seen.size_t for z, t in self._planes):
+            raise QpcellsError(
+                f"{source} has objects in planes that the image lacks. Check that it belongs to "
+                "this image."
+            )
+
+
+def _moved(features: Sequence[Feature], matrix: NDArray, source: str) -> list[Feature]:
+    """Move features and make them valid; those with no extent are dropped."""
     columns = []
     for column in ([f.shape for f in features], [f.nucleus for f in features]):
         array = np.array(column, object)
@@ -43,62 +99,33 @@ def placed(
         moved = shapely.transform(array, lambda xy: xy @ matrix[:2, :2].T + matrix[:2, 2])
         columns.append(storable(moved))
     shapes, nuclei = columns
-    real = ~shapely.is_empty(shapes)
-    if seen and real.any():
-        xy = shapely.get_coordinates(shapes)
-        slack = 0.01 * max(seen.width, seen.height)
-        outside = ((xy < -slack) | (xy > (seen.width + slack, seen.height + slack))).any(axis=1)
-        if (
-            outside.mean() > _OUTSIDE_SHARE
-            and not shapely.contains(shapes, shapely.Point(seen.width / 2, seen.height / 2)).any()
-        ):
-            raise QpcellsError(
-                f"Most of {source} lies outside the image, which is {seen.width} x {seen.height} "
-                "pixels. Check that it belongs to this image, or pass --scale."
-            )
-        if any(
-            not (0 <= f.plane.z < seen.size_z and 0 <= f.plane.t < seen.size_t) for f in features
-        ):
-            raise QpcellsError(
-                f"{source} has objects in planes that the image lacks. Check that it belongs to "
-                "this image."
-            )
     for feature, shape, nucleus in zip(features, shapes, nuclei, strict=True):
-        feature.shape, feature.nucleus = (
-            shape,
-            nucleus if nucleus and feature.kind == "cell" else None,
-        )
-    return [feature for feature, keep in zip(features, real, strict=True) if keep]
+        feature.shape = shape
+        feature.nucleus = nucleus if nucleus and feature.kind == "cell" else None
+    return list(compress(features, ~shapely.is_empty(shapes)))
 
 
-def add_features(edit: Edit, features: Sequence[Feature], pixel_size: PixelSize) -> Added:
+def add_placed(edit: Edit, placed: Placed, pixel_size: PixelSize) -> Added:
     """Add what the image lacks. An object that is there already is never replaced or doubled."""
     annotations = list(edit.data.annotations)
     ids, prints = {a.id for a in annotations if a.id}, {fingerprint(a) for a in annotations}
-    for feature in features:
-        if feature.kind == "annotation":
-            annotation = _annotation(feature)
-            if annotation.id not in ids and fingerprint(annotation) not in prints:
-                edit.add_annotation(annotation)
-                annotations.append(annotation)
-                ids.add(edit.added_annotations[-1].id)  # type: ignore[arg-type]
+    for annotation in map(_annotation, placed.annotations):
+        if annotation.id not in ids and fingerprint(annotation) not in prints:
+            edit.add_annotation(annotation)
+            annotations.append(annotation)
+            ids.add(edit.added_annotations[-1].id)  # type: ignore[arg-type]
 
-    def layout(feature: Feature) -> tuple[str, ...]:
-        return tuple(feature.measurements)
-
-    detections = sorted((f for f in features if f.kind != "annotation"), key=layout)
-    batches = [_cells(list(alike)) for _, alike in groupby(detections, layout)]
-    index = CellIndex.join([cells.index for cells in batches])
+    index = CellIndex.join([cells.index for cells in placed.cells])
     now = edit.data.index
     new = (find_ids(index.ids, now.ids) < 0) & ~np.isin(_places(index), _places(now))
     new &= find_ids(index.ids, index.ids) == np.arange(len(index))
     parents, first = Locator(index).innermost(containers(annotations, pixel_size)), 0
-    for cells in batches:
+    for cells in placed.cells:
         rows = slice(first, first + len(cells))
         edit.add_cells(cells.take(new[rows]), parents[rows][new[rows]])
         first = rows.stop
     added = len(edit.added_annotations), int(new.sum())
-    return Added(*added, len(features) - sum(added))
+    return Added(*added, len(placed.annotations) + len(index) - sum(added))
 
 
 def _places(index: CellIndex) -> NDArray[np.int64]:

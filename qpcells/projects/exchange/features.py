@@ -11,6 +11,7 @@ from shapely.geometry.base import BaseGeometry
 from qpcells.core.objects import Colour, Plane
 
 MAX_IMPORT_BYTES = 2_000_000_000
+MAX_STREAMED_BYTES = 50_000_000_000
 
 
 @dataclass(slots=True)
@@ -32,7 +33,8 @@ class Feature:
 
 @dataclass
 class Imported:
-    features: list[Feature]
+    features: Iterable[Feature]
+    """They may be read only as they are asked for, and then the colours and notes follow them."""
     class_colours: dict[str, Colour] = field(default_factory=dict)
     of_whole_file: bool = False
     """Whether coordinates count from the slide file's corner, which QuPath may have cropped."""

@@ -2,13 +2,15 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import batched, chain
 from typing import Any, BinaryIO
 
 import numpy as np
 import orjson
 import shapely
+from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from qpcells.core.cells import KINDS, Cells
@@ -20,6 +22,7 @@ from qpcells.core.shapes import ellipse, storable
 from qpcells.projects.exchange.features import Feature, Imported
 
 MAX_DEPTH = 64
+_PARSED_TOGETHER = 64  # more would not stay in the processor's cache
 _OLD_KINDS = {
     "PathDetectionObject": "detection",
     "PathCellObject": "cell",
@@ -27,45 +30,53 @@ _OLD_KINDS = {
 }
 
 
-def compacted(item: dict[str, Any]) -> dict[str, Any]:
-    """Turn a polygon's ring into an array as it is parsed, since lists take far more room."""
-    if item.get("type") == "Polygon" and len(rings := item.get("coordinates") or []) == 1:
-        item["coordinates"] = [np.array(rings[0], float)]
-    return item
-
-
 def read_geojson(document: Any) -> Imported:
-    """Read a parsed feature collection, list of features, feature or bare geometry."""
-    imported = Imported([])
+    """Read a feature collection, list of features, feature or bare geometry."""
+    imported = Imported(())
+    imported.features = _read_features(document, imported)
+    return imported
+
+
+def _read_features(document: Any, imported: Imported) -> Iterator[Feature]:
     cores = 0
-    for item in _flattened(document, 0):
-        properties = item.get("properties") or {}
-        kind = (
-            properties.get("objectType")
-            or properties.get("object_type")
-            or _OLD_KINDS.get(str(item.get("id")), "")
+    for items in batched(_flattened(document, 0), _PARSED_TOGETHER, strict=False):
+        kinds = [_kind(item) for item in items]
+        cores += sum(kind in ("tmacore", "tma_core") for kind in kinds)
+        kept = [
+            (item, kind)
+            for item, kind in zip(items, kinds, strict=True)
+            if item.get("geometry") and kind != "root" and not _properties(item).get("isMissing")
+        ]
+        shapes, nuclei = (
+            _shapes([item.get(key) for item, _ in kept]) for key in ("geometry", "nucleusGeometry")
         )
-        kind = str(kind).lower()
-        cores += kind in ("tmacore", "tma_core")
-        if item.get("geometry") and kind != "root" and not properties.get("isMissing"):
-            imported.features.append(_feature(item, properties, kind, imported.class_colours))
+        for (item, kind), shape, nucleus in zip(kept, shapes, nuclei, strict=True):
+            yield _feature(item, kind, shape, nucleus, imported.class_colours)
     if cores:
         imported.notes.append(
             "TMA cores became annotations, less the missing ones: the file has no grid."
         )
-    return imported
+
+
+def _properties(item: Mapping[str, Any]) -> Mapping[str, Any]:
+    return item.get("properties") or {}
+
+
+def _kind(item: Mapping[str, Any]) -> str:
+    named = _properties(item).get("objectType") or _properties(item).get("object_type")
+    return str(named or _OLD_KINDS.get(str(item.get("id")), "")).lower()
 
 
 def _flattened(item: Any, depth: int) -> Iterator[dict[str, Any]]:
     if depth > MAX_DEPTH:
         raise ValueError(f"its objects are nested over {MAX_DEPTH} deep")
-    if isinstance(item, list):
+    if isinstance(item, list | Iterator):
         children = item
     elif "features" in item:
         children = item["features"]
     elif "geometry" in item or "properties" in item:
         yield item
-        children = (item.get("properties") or {}).get("childObjects") or []
+        children = _properties(item).get("childObjects") or []
     else:
         yield {"geometry": item}
         return
@@ -74,8 +85,13 @@ def _flattened(item: Any, depth: int) -> Iterator[dict[str, Any]]:
 
 
 def _feature(
-    item: Mapping[str, Any], properties: Mapping[str, Any], kind: str, colours: dict[str, Colour]
+    item: Mapping[str, Any],
+    kind: str,
+    shape: BaseGeometry,
+    nucleus: BaseGeometry | None,
+    colours: dict[str, Colour],
 ) -> Feature:
+    properties = _properties(item)
     classification = properties.get("classification")
     name = tidy_class(_class_name(classification))
     if isinstance(classification, dict) and name and (colour := _colour(classification)):
@@ -84,13 +100,12 @@ def _feature(
     if isinstance(measurements, list):
         measurements = {pair["name"]: pair.get("value") for pair in measurements}
     plane = item["geometry"].get("plane") or {}
-    nucleus = item.get("nucleusGeometry")
     feature = Feature(
-        shape=_shape(item["geometry"]),
+        shape=shape,
         kind=kind if kind in KINDS else "annotation",
         class_name=name,
         name=str(properties.get("name") or ""),
-        nucleus=_shape(nucleus) if nucleus else None,
+        nucleus=nucleus,
         plane=Plane(int(plane.get("z", 0)), int(plane.get("t", 0))),
         locked=bool(properties.get("isLocked")),
         colour=_colour(properties),
@@ -128,13 +143,31 @@ def _colour(owner: Mapping[str, Any]) -> Colour | None:
     return unpack_colour(colour) if isinstance(colour, int) else None
 
 
+def _shapes(geometries: Sequence[Any]) -> NDArray[np.object_]:
+    """Nearly all are plain rings, which are made together in a fraction of the time."""
+    shapes, rings = np.full(len(geometries), None, object), {}
+    for row, geometry in enumerate(geometries):
+        if geometry and _is_plain_ring(geometry):
+            rings[row] = geometry["coordinates"][0]
+        elif geometry:
+            shapes[row] = _shape(geometry)
+    xy = np.fromiter(chain.from_iterable(chain.from_iterable(rings.values())), float).reshape(-1, 2)
+    owners = np.arange(len(rings)).repeat([len(ring) for ring in rings.values()])
+    shapes[list(rings)] = shapely.polygons(shapely.linearrings(xy, indices=owners))
+    return shapes
+
+
+def _is_plain_ring(geometry: Mapping[str, Any]) -> bool:
+    rings = geometry.get("coordinates") or []
+    single = geometry["type"] == "Polygon" and len(rings) == 1 and not geometry.get("isEllipse")
+    return single and len(rings[0]) >= 3 and set(map(len, rings[0])) == {2}
+
+
 def _shape(geometry: Mapping[str, Any]) -> BaseGeometry:
     rings = geometry.get("coordinates")
-    if geometry["type"] == "Polygon" and rings and len(rings) == 1:  # nearly all, and much quicker
-        ring = np.asarray(rings[0], float)[:, :2]
-        shape = shapely.polygons(ring) if len(ring) >= 3 else shapely.Polygon()
-    else:
-        shape = shapely.force_2d(shapely.geometry.shape(dict(geometry)))
+    if geometry["type"] == "Polygon" and rings and len(np.asarray(rings[0], float)[:, :2]) < 3:
+        return shapely.Polygon()
+    shape = shapely.force_2d(shapely.geometry.shape(dict(geometry)))
     return ellipse(*shape.bounds) if geometry.get("isEllipse") else shape
 
 

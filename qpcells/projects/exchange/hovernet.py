@@ -1,7 +1,7 @@
 """HoVer-Net's JSON output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,17 +19,20 @@ def is_hovernet(document: Any) -> bool:
 
 def read_hovernet(document: Mapping[str, Any], type_info: Mapping[str, Any]) -> Imported:
     """`type_info` is HoVer-Net's own table: each type's number, as text, to its name and colour."""
-    magnification = float(document.get("mag") or math.nan)
-    imported = Imported(
-        [], of_whole_file=True, magnification=magnification if magnification > 0 else None
+    magnification, nuclei = float(document.get("mag") or math.nan), document["nuc"]
+    return Imported(
+        _features(nuclei if isinstance(nuclei, Iterator) else nuclei.values(), type_info),
+        {
+            tidy_class(name): (int(red) & 255, int(green) & 255, int(blue) & 255)
+            for name, (red, green, blue) in type_info.values()
+        },
+        of_whole_file=True,
+        magnification=magnification if magnification > 0 else None,
     )
-    for name, (red, green, blue) in type_info.values():
-        imported.class_colours[tidy_class(name)] = (
-            int(red) & 255,
-            int(green) & 255,
-            int(blue) & 255,
-        )
-    for nucleus in document["nuc"].values():
+
+
+def _features(nuclei: Iterable[Any], type_info: Mapping[str, Any]) -> Iterator[Feature]:
+    for nucleus in nuclei:
         kind = nucleus.get("type")
         name = (
             nucleus.get("Pred_String")
@@ -42,7 +45,4 @@ def read_hovernet(document: Mapping[str, Any], type_info: Mapping[str, Any]) -> 
             shape = shapely.multipoints(ring).convex_hull.buffer(0.5, cap_style="square")
         probability = nucleus.get("type_prob")
         measurements = {} if probability is None else {CONFIDENCE: float(probability)}
-        imported.features.append(
-            Feature(shape, "detection", tidy_class(str(name)), measurements=measurements)
-        )
-    return imported
+        yield Feature(shape, "detection", tidy_class(str(name)), measurements=measurements)

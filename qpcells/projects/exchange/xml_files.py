@@ -45,7 +45,8 @@ def _xy(points: Iterable[Element]) -> NDArray[np.float64]:
 
 
 def _read_asap(root: Element) -> Imported:
-    imported, dots = Imported([], of_whole_file=True), []
+    drawn: list[Feature] = []
+    imported, dots = Imported(drawn, of_whole_file=True), []
     for listed in root.iterfind("AnnotationGroups/Group"):
         with suppress(ValueError):
             red, green, blue = bytes.fromhex(listed.get("Color", "").lstrip("#"))
@@ -62,12 +63,10 @@ def _read_asap(root: Element) -> Imported:
         if kind in ("dot", "pointset"):
             dots += [(class_name, x, y) for x, y in xy]
         elif kind == "measurement":
-            imported.features.append(
-                Feature(shapely.LineString(xy), class_name=class_name, name=name)
-            )
+            drawn.append(Feature(shapely.LineString(xy), class_name=class_name, name=name))
         else:
-            imported.features.append(Feature(shape_of_ring(xy), class_name=class_name, name=name))
-    imported.features += point_sets(dots)
+            drawn.append(Feature(shape_of_ring(xy), class_name=class_name, name=name))
+    drawn += point_sets(dots)
     return imported
 
 
@@ -79,7 +78,8 @@ def _layer_class(layer: Element) -> str:
 
 
 def _read_aperio(root: Element) -> Imported:
-    imported, dots, skipped = Imported([], of_whole_file=True), [], 0
+    drawn: list[Feature] = []
+    imported, dots, skipped = Imported(drawn, of_whole_file=True), [], 0
     layers = root.findall("Annotation")
     for layer in layers:
         # Unnamed layers differ only in colour, and would be lost in one another with no class.
@@ -120,8 +120,8 @@ def _read_aperio(root: Element) -> Imported:
                 feature.shape = feature.shape.difference(
                     shapely.union_all(cuts[~shapely.contains(cuts, feature.shape)])
                 )
-        imported.features += features
-    imported.features += point_sets(dots)
+        drawn += features
+    drawn += point_sets(dots)
     if skipped:
         imported.notes.append(f"{skipped} arrow(s) and ruler(s) were left out.")
     return imported
