@@ -18,6 +18,7 @@ import qpcells
 from benchmarks import commands, support
 from benchmarks.inputs import INPUTS
 from benchmarks.speed import add_peer_option, peer_rates
+from qpcells.models.devices import cpu_has_bf16
 
 _SIZES_MM2 = (2, 20)
 
@@ -75,7 +76,7 @@ def time_peers(folder: Path, peers: list[str], chart: Path | None) -> None:
     ours, theirs = {}, peer_rates(peers, "cpu")
     for model, mm2 in (("he-nuclei", 50), ("he-nuclei-large", 8)):
         area_mm2 = support.write_dense_slide(slide := folder / f"{model}.tif", mm2)
-        for precision in ("bf16", "fp32"):
+        for precision in ("bf16", "fp32") if cpu_has_bf16() else ("fp32",):
             project = qpcells.new(folder / f"{model}-{precision}", slide).path
             cost = support.qpcells(
                 "infer", project, f"--model={model}", "--device=cpu", f"--precision={precision}"
