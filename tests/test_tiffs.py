@@ -66,7 +66,7 @@ def write_scenes(folder, size=OME_SIZE):
         "": (NOISE[:90], {"PhysicalSizeX": 8, "PhysicalSizeY": 8}),
         "left": (NOISE, size),
         "half of left": (NOISE[::2, ::2], size),
-        "right": (NOISE[::-1, :400], size),
+        "right": (NOISE[:50, :210], size),
     }
     with tifffile.TiffWriter(folder / "scenes.ome.tif") as tiff:
         for name, (rgb, scale) in parts.items():
@@ -180,13 +180,14 @@ def test_cells_go_on_the_one_focal_plane_that_openslide_shows(section, tmp_path)
     assert not study.index().planes.any()
 
 
-def test_each_scene_is_added_but_no_label_overview_or_level(tmp_path):
+def test_each_scene_is_added_but_no_label_overview_or_level(tmp_path, caplog):
     path = write_scenes(tmp_path)
     added = qpcells.new(tmp_path / "study", path).added
     assert [(image.name, image.builder["args"], image.description.width) for image in added] == [
         ("scenes.ome.tif - left", ["--series", "2"], 420),
-        ("scenes.ome.tif - right", ["--series", "4"], 400),
+        ("scenes.ome.tif - right", ["--series", "4"], 210),
     ]
+    assert "Series 3 of scenes.ome.tif was left out" in caplog.text
     assert qpcells.new(tmp_path / "study", path).added == []
 
 

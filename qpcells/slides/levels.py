@@ -17,14 +17,18 @@ def pyramid(sizes: Sequence[tuple[int, int]]) -> tuple[Level, ...]:
     >>> [level.downsample for level in pyramid([(4443, 3567), (2221, 1783), (1777, 1427)])]
     [1.0, 2.0, 2.49996...]
     """
-    width, height = sizes[0]
     levels = []
-    for level_width, level_height in sizes:
-        ratio = (width / level_width + height / level_height) / 2
-        whole = max(round(ratio), 1)
-        fits = abs(width / whole - level_width) < 2 and abs(height / whole - level_height) < 2
-        levels.append(Level(float(whole) if fits else ratio, level_width, level_height))
+    for width, height in sizes:
+        ratio = (sizes[0][0] / width + sizes[0][1] / height) / 2
+        levels.append(Level(float(whole_shrink(sizes[0], (width, height)) or ratio), width, height))
     return tuple(levels)
+
+
+def whole_shrink(larger: tuple[int, int], smaller: tuple[int, int]) -> int | None:
+    """Return the whole number that divides one size into the other, but for rounding, if any."""
+    pairs = list(zip(larger, smaller, strict=True))
+    whole = max(round(sum(large / small for large, small in pairs) / 2), 1)
+    return whole if all(abs(large / whole - small) < 2 for large, small in pairs) else None
 
 
 def best_level(levels: Sequence[Level], downsample: float) -> int:

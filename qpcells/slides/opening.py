@@ -139,8 +139,7 @@ def _match_planes(slide: Slide, stored: Description | None, path: Path) -> None:
         slide.description = first_plane_only(slide.description)
     elif ours not in ((1, 1), theirs):
         raise UnsupportedSlideError(
-            "The project says that it has {} slices and {} time points, but {} reads as {} and {}, "
-            "so cells could land on the wrong plane. Add it again, with `qpcells new`.".format(
-                *theirs, path, *ours
-            )
+            f"The project gives it {theirs[0]} slices and {theirs[1]} time points, but {path} "
+            f"reads as {ours[0]} and {ours[1]}, so cells could land on the wrong plane. Make a "
+            "project for it with `qpcells new`."
         )

@@ -1,5 +1,6 @@
 """The images in a slide file, and how QuPath is to open each."""
 
+import logging
 import re
 from contextlib import closing
 from dataclasses import replace
@@ -10,7 +11,7 @@ from tifffile import COMPRESSION
 
 from qpcells.core.errors import QpcellsError
 from qpcells.core.images import BIOFORMATS, IMAGEJ, OPENSLIDE, Description, Level, Scene
-from qpcells.slides.levels import pyramid
+from qpcells.slides.levels import whole_shrink
 from qpcells.slides.opening import (
     SLIDE_SUFFIXES,
     explained,
@@ -110,10 +111,18 @@ def _scans(header: TiffHeader, every: list[Description]) -> list[int]:
     """Leave out labels, overviews, and the levels of a pyramid that was flattened into series."""
     kept = []
     for series, seen in enumerate(every):
-        named = _NOT_TISSUE.fullmatch(header.file.series[series].name.strip())
-        _, level = pyramid([(d.width, d.height) for d in (every[max(series - 1, 0)], seen)])
-        if not named and not (level.downsample > 1 and level.downsample.is_integer()):
+        name, before = header.file.series[series].name.strip(), every[max(series - 1, 0)]
+        if _NOT_TISSUE.fullmatch(name):
+            continue
+        if whole_shrink((before.width, before.height), (seen.width, seen.height)) in (None, 1):
             kept.append(series)
+        elif seen.pixel_size and seen.pixel_size == before.pixel_size:
+            logging.getLogger("qpcells").warning(
+                "Series %d of %s was left out, as a smaller copy of the one before. If it is a "
+                "scene of its own, add it in QuPath.",
+                series,
+                header.file.filename,
+            )
     fine = [series for series in kept if (size := every[series].pixel_size) and size.believable]
     return fine or kept or [0]
 

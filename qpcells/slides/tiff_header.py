@@ -125,7 +125,7 @@ class TiffHeader:
                 return PixelSize(*(unit_um / dots for dots in page.resolution)), None
             if self.file.is_svs:
                 return self._aperios_scale()
-            if page.resolutionunit != RESUNIT.NONE:
+            if "XResolution" in page.tags and page.resolutionunit != RESUNIT.NONE:
                 dots_per_um = page.get_resolution(RESUNIT.MICROMETER)
                 return PixelSize(*(1 / dots for dots in dots_per_um)), None
         return None, None
