@@ -59,7 +59,7 @@ def rule(when):
         ("metadata study {}", "sheet.xlsx", huge_workbook, "500 MB"),
         ("info {}", "other.qpproj", sparse(500_000_001), "500 MB"),
         ("import study {}", "colon.geojson", sparse(50_000_000_001), "50000 MB"),
-        ("import study {}", "colon.geojson", sparse(40_000_000_000), "not valid JSON"),
+        ("import study {}", "colon.geojson", sparse(3_000_000_000), "not valid JSON"),
         ("import study {}", "colon.xml", sparse(2_000_000_001), "2000 MB"),
         ("import study {}", "colon.geojson", text("[" * 100_000 + "]" * 100_000), "(dep|nest)"),
         ("import study {}", "colon.png", huge_png, "pixels"),
