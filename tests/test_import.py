@@ -254,6 +254,12 @@ def test_points_can_become_detections(study, tmp_path):
             '[{"geometry": {"type": "Point", "coordinates": [NaN, 1e99]}}]',
             "no image can have",
         ),
+        (
+            "colon.geojson",
+            '[{"geometry": {"type": "Point", "coordinates": [5, 5], "plane": {"z": 1e12}}, '
+            '"properties": {"objectType": "detection"}}]',
+            "planes that the image lacks",
+        ),
         pytest.param("colon.geojson", "[" * 100_000, "nested too deeply", id="deep"),
         (
             "colon.xml",

@@ -12,7 +12,7 @@ from qpcells.core.cells import KINDS, CellIndex, Cells
 from qpcells.core.errors import QpcellsError
 from qpcells.core.ids import find_ids, ids_of, new_ids
 from qpcells.core.images import Description, PixelSize
-from qpcells.core.objects import Annotation, Plane
+from qpcells.core.objects import Annotation
 from qpcells.core.outlines import Outlines
 from qpcells.core.regions import Locator, containers
 from qpcells.core.shapes import MAX_COORDINATE_PX, storable
@@ -45,13 +45,24 @@ class Placed:
         self.cells: list[Cells] = []
         self.class_names: dict[str, None] = {}
         self.without_extent = 0
-        self._seen, self._planes = seen, set[Plane]()
-        self._vertices, self._outside, self._covers_centre = 0, 0, False
+        vertices, outside, covers_centre = 0, 0, False
         for features in batches:
             kept = _moved(features, matrix, source)
             self.without_extent += len(features) - len(kept)
+            if seen:
+                _require_planes(kept, seen, source)
+                shapes = np.array([feature.shape for feature in kept], object)
+                xy, size = shapely.get_coordinates(shapes), np.array([seen.width, seen.height])
+                slack = 0.01 * size.max()
+                vertices += len(xy)
+                outside += int(((xy < -slack) | (xy > size + slack)).any(axis=1).sum())
+                covers_centre |= bool(shapely.contains(shapes, shapely.Point(size / 2)).any())
             self._keep(kept)
-        self._require_on_image(source)
+        if seen and outside > _OUTSIDE_SHARE * vertices and not covers_centre:
+            raise QpcellsError(
+                f"Most of {source} lies outside the image, which is {seen.width} x {seen.height} "
+                "pixels. Check that it belongs to this image, or pass --scale."
+            )
 
     def _keep(self, features: Sequence[Feature]) -> None:
         by_layout: dict[tuple[str, ...], list[Feature]] = {}
@@ -62,31 +73,14 @@ class Placed:
                 by_layout.setdefault(tuple(feature.measurements), []).append(feature)
         self.cells += map(_cells, by_layout.values())
         self.class_names |= dict.fromkeys(f.class_name for f in features if f.class_name)
-        self._planes |= {feature.plane for feature in features}
-        if self._seen:
-            shapes = np.array([feature.shape for feature in features], object)
-            xy, size = (
-                shapely.get_coordinates(shapes),
-                np.array([self._seen.width, self._seen.height]),
-            )
-            slack = 0.01 * size.max()
-            self._vertices += len(xy)
-            self._outside += int(((xy < -slack) | (xy > size + slack)).any(axis=1).sum())
-            self._covers_centre |= bool(shapely.contains(shapes, shapely.Point(size / 2)).any())
 
-    def _require_on_image(self, source: str) -> None:
-        if not (seen := self._seen):
-            return
-        if self._outside > _OUTSIDE_SHARE * self._vertices and not self._covers_centre:
-            raise QpcellsError(
-                f"Most of {source} lies outside the image, which is {seen.width} x {seen.height} "
-                "pixels. Check that it belongs to this image, or pass --scale."
-            )
-        if not all(0 <= z < seen.size_z and 0 <= t < seen.size_t for z, t in self._planes):
-            raise QpcellsError(
-                f"{source} has objects in planes that the image lacks. Check that it belongs to "
-                "this image."
-            )
+
+def _require_planes(features: Sequence[Feature], seen: Description, source: str) -> None:
+    if not all(0 <= f.plane.z < seen.size_z and 0 <= f.plane.t < seen.size_t for f in features):
+        raise QpcellsError(
+            f"{source} has objects in planes that the image lacks. Check that it belongs to "
+            "this image."
+        )
 
 
 def _moved(features: Sequence[Feature], matrix: NDArray, source: str) -> list[Feature]:

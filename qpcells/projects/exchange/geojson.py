@@ -164,8 +164,9 @@ def _is_plain_ring(geometry: Mapping[str, Any]) -> bool:
 
 
 def _shape(geometry: Mapping[str, Any]) -> BaseGeometry:
-    rings = geometry.get("coordinates")
-    if geometry["type"] == "Polygon" and rings and len(np.asarray(rings[0], float)[:, :2]) < 3:
+    rings = geometry.get("coordinates") or []
+    single = geometry["type"] == "Polygon" and len(rings) == 1
+    if single and len(np.asarray(rings[0], float)[:, :2]) < 3:
         return shapely.Polygon()
     shape = shapely.force_2d(shapely.geometry.shape(dict(geometry)))
     return ellipse(*shape.bounds) if geometry.get("isEllipse") else shape
