@@ -114,10 +114,16 @@ def require_within(path: Path, limit_bytes: int) -> None:
         raise QpcellsError(f"{path} is over the limit of {limit_bytes // 10**6} MB. Split it up.")
 
 
-def read_limited(path: Path, limit_bytes: int) -> bytes:
-    """Read a file that the user named, unless it is larger than any real one."""
+@contextmanager
+def explained_read(path: Path) -> Iterator[None]:
     try:
-        require_within(path, limit_bytes)
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise QpcellsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_limited(path: Path, limit_bytes: int) -> bytes:
+    """Read a file that the user named, unless it is larger than any real one."""
+    with explained_read(path):
+        require_within(path, limit_bytes)
+        return path.read_bytes()

@@ -91,11 +91,9 @@ class TiffReader(Reader):
         index = (
             np.ravel_multi_index([position[a] for a in axes], list(axes.values())) if axes else 0
         )
-        if self._unlisted_bytes:
-            return self._raw_rows(self._pages[0][0], sample, row, int(index) * self._unlisted_bytes)
-        page = self._pages[level][index]
+        page = self._pages[level][0 if self._unlisted_bytes else index]
         if _is_raw(page.keyframe):
-            return self._raw_rows(page, sample, row)
+            return self._raw_rows(page, sample, row, int(index) * self._unlisted_bytes)
         return self._decode(page, sample, column, row, blank)
 
     def _read(self, page: Any, offset: int, count: int) -> bytes:
@@ -112,7 +110,7 @@ class TiffReader(Reader):
             raise ValueError("it is cut short")
         return data
 
-    def _raw_rows(self, page: Any, sample: int, row: int, skipped_bytes: int = 0) -> NDArray:
+    def _raw_rows(self, page: Any, sample: int, row: int, skipped_bytes: int) -> NDArray:
         key, top = page.keyframe, row * _RAW_STRIP_ROWS
         _, _, height, width, samples = key.shaped
         row_bytes = width * samples * key.dtype.itemsize

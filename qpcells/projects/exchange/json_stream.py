@@ -1,6 +1,6 @@
 """JSON whose one long list is read an item at a time.
 
-The streaming libraries refuse the bare NaN of QuPath 0.3 and 0.4, which Python's own decoder takes.
+Python's own decoder parses each item, since it takes the bare NaN of QuPath 0.3 and 0.4.
 """
 
 import codecs

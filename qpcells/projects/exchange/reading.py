@@ -14,7 +14,7 @@ import numpy as np
 import shapely
 
 from qpcells.core.errors import QpcellsError
-from qpcells.core.files import read_limited, require_within
+from qpcells.core.files import explained_read, read_limited, require_within
 from qpcells.projects.exchange.features import (
     MAX_IMPORT_BYTES,
     MAX_STREAMED_BYTES,
@@ -45,8 +45,6 @@ def _explained(path: Path) -> Iterator[None]:
         cause = "it is nested too deeply"
     except zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError:
         cause = "it is a damaged or encrypted archive"
-    except OSError as error:
-        raise QpcellsError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except ValueError as error:
         cause = str(error)
     except _MALFORMED as error:
@@ -86,7 +84,7 @@ def read_file(path: Path, type_info: Mapping[str, Any]) -> Iterator[tuple[list[s
             imported = read_xml(data) if suffix == ".xml" else read_labels(data, path)
         yield [path.name], imported
     elif suffix in (*_JSON_SUFFIXES, ".zip", ".gz"):
-        with _explained(path), ExitStack() as opened:
+        with explained_read(path), _explained(path), ExitStack() as opened:
             for names, file in _json_files(path, opened):
                 yield names, _read_json(file, type_info)
     else:
@@ -99,7 +97,7 @@ def read_file(path: Path, type_info: Mapping[str, Any]) -> Iterator[tuple[list[s
 def batches_of(imported: Imported, path: Path) -> Iterator[list[Feature]]:
     features = iter(imported.features)
     while True:
-        with _explained(path), np.errstate(invalid="ignore"):
+        with explained_read(path), _explained(path), np.errstate(invalid="ignore"):
             batch = list(islice(features, _BATCH))
         if not batch:
             return
